@@ -1,0 +1,22 @@
+//! The gRPC API: generated code, conversions to and from the model, and the client.
+
+mod check;
+pub mod client;
+pub mod codec;
+mod enums;
+mod reply;
+mod request;
+mod spec;
+pub mod status;
+
+/// The messages, client and server trait of the package `infralb.v1`.
+#[allow(missing_docs, clippy::all, clippy::pedantic)]
+pub mod v1 {
+    tonic::include_proto!("infralb.v1");
+}
+
+pub use request::MAX_WAIT;
+pub use spec::parse_port;
+
+/// The API's descriptors, for reflection and for JSON output.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -1,0 +1,133 @@
+//! Turns the model's results into replies, and a reply's addresses back.
+
+use super::{enums::Wire, v1};
+use crate::model::{
+    Address, AddressKind, Deleted, Endpoint, Ensured, Finding, LoadBalancer, Page, Port, State,
+};
+
+fn all<T: Into<U>, U>(items: Vec<T>) -> Vec<U> {
+    items.into_iter().map(Into::into).collect()
+}
+
+impl From<LoadBalancer> for v1::LoadBalancer {
+    fn from(balancer: LoadBalancer) -> Self {
+        let count = |count: usize| count.try_into().unwrap_or(i32::MAX);
+        let endpoint = balancer.addresses.first().filter(|_| balancer.state == State::Ready);
+        Self {
+            r#ref: Some(v1::LoadBalancerRef {
+                owner: balancer.owner.map(|owner| v1::Owner {
+                    kind: owner.kind,
+                    namespace: owner.namespace,
+                    name: owner.name,
+                }),
+                name: balancer.name,
+                namespace: balancer.place.namespace,
+                kubeconfig_secret: balancer
+                    .secret
+                    .map(|secret| v1::SecretRef { namespace: secret.namespace, name: secret.name }),
+            }),
+            service_name: balancer.place.service,
+            state: balancer.state.into(),
+            endpoint: endpoint.map(|address| address.endpoint.clone().into()),
+            addresses: all(balancer.addresses),
+            ports: all(balancer.ports),
+            findings: all(balancer.findings),
+            r#type: balancer.service_type.map_or(0, Into::into),
+            backends: balancer.backends.map(|backends| v1::BackendCount {
+                ready: count(backends.ready),
+                total: count(backends.total),
+            }),
+        }
+    }
+}
+
+impl From<Endpoint> for v1::Endpoint {
+    fn from(endpoint: Endpoint) -> Self {
+        Self { host: endpoint.host, port: endpoint.port.into() }
+    }
+}
+
+impl From<Address> for v1::Address {
+    fn from(address: Address) -> Self {
+        Self { kind: address.kind.into(), endpoint: Some(address.endpoint.into()) }
+    }
+}
+
+impl From<Port> for v1::Port {
+    fn from(port: Port) -> Self {
+        Self {
+            name: port.name,
+            protocol: port.protocol.into(),
+            port: port.number.into(),
+            target_port: port.target.map_or(0, Into::into),
+            node_port: port.node.map_or(0, Into::into),
+            preferred_node_port: port.preferred_node.map_or(0, Into::into),
+        }
+    }
+}
+
+impl From<Finding> for v1::Finding {
+    fn from(finding: Finding) -> Self {
+        Self {
+            reason: <&str>::from(finding.cause).into(),
+            message: finding.message,
+            remedy: finding.remedy,
+        }
+    }
+}
+
+impl From<Ensured> for v1::EnsureLoadBalancerResponse {
+    fn from(ensured: Ensured) -> Self {
+        Self {
+            load_balancer: Some(ensured.balancer.into()),
+            outcome: ensured.outcome.into(),
+            changed_fields: ensured.changed_fields,
+            warnings: ensured.warnings,
+        }
+    }
+}
+
+impl From<Deleted> for v1::DeleteLoadBalancerResponse {
+    fn from(deleted: Deleted) -> Self {
+        Self { outcome: deleted.outcome.into(), findings: all(deleted.findings) }
+    }
+}
+
+impl From<Page> for v1::ListLoadBalancersResponse {
+    fn from(page: Page) -> Self {
+        let last = page.balancers.last().filter(|_| page.more).map(|last| &last.place);
+        let next_page_token =
+            last.map(|last| format!("{}/{}", last.namespace, last.service)).unwrap_or_default();
+        Self { load_balancers: all(page.balancers), next_page_token }
+    }
+}
+
+impl v1::Endpoint {
+    pub(crate) fn to_model(&self) -> Option<Endpoint> {
+        Some(Endpoint {
+            host: Some(self.host.clone()).filter(|host| !host.is_empty())?,
+            port: self.port.try_into().ok()?,
+        })
+    }
+}
+
+impl v1::LoadBalancer {
+    /// Without those of a kind that a later server has added.
+    pub(crate) fn known_addresses(&self) -> impl Iterator<Item = Address> {
+        self.addresses.iter().filter_map(|address| {
+            Some(Address {
+                kind: AddressKind::from_wire(address.kind)?,
+                endpoint: address.endpoint.as_ref()?.to_model()?,
+            })
+        })
+    }
+
+    /// The infra namespace, with the default filled in.
+    pub(crate) fn namespace(&self) -> &str {
+        self.r#ref.as_ref().map_or("", |target| &target.namespace)
+    }
+
+    pub(crate) fn owner(&self) -> Option<&v1::Owner> {
+        self.r#ref.as_ref()?.owner.as_ref()
+    }
+}

@@ -1,0 +1,213 @@
+//! Turns each request into the model's, or into one error that lists every bad field.
+
+use std::time::Duration;
+
+use super::{check::Check, v1};
+use crate::model::{
+    Address, Delete, Endpoint, Ensure, Error, Get, List, Owner, OwnerFilter, Place, Result,
+    SecretRef, ServiceMatch, Target, name,
+};
+
+/// The longest `wait` that a request may ask for.
+pub const MAX_WAIT: Duration = Duration::from_hours(1);
+const MAX_PAGE: usize = 1_000;
+
+impl Check {
+    fn target(&mut self, target: Option<v1::LoadBalancerRef>) -> Target {
+        let target = target.unwrap_or_default();
+        let owner = target.owner.unwrap_or_default();
+        self.follows("ref.owner.kind", &owner.kind, name::KIND);
+        let owner = Owner {
+            kind: owner.kind,
+            namespace: self.required("ref.owner.namespace", owner.namespace, name::DNS_LABEL),
+            name: self.required("ref.owner.name", owner.name, name::OBJECT_NAME),
+        };
+        Target {
+            name: self.required("ref.name", target.name, name::OBJECT_NAME),
+            namespace: self.optional("ref.namespace", target.namespace, name::DNS_LABEL),
+            secret: target
+                .kubeconfig_secret
+                .map(|secret| self.secret("ref.kubeconfig_secret", secret, &owner.namespace)),
+            owner,
+        }
+    }
+
+    fn secret(&mut self, field: &str, secret: v1::SecretRef, home: &str) -> SecretRef {
+        let namespace =
+            self.optional(format_args!("{field}.namespace"), secret.namespace, name::DNS_LABEL);
+        SecretRef {
+            namespace: namespace.unwrap_or_else(|| home.to_owned()),
+            name: self.required(format_args!("{field}.name"), secret.name, name::OBJECT_NAME),
+        }
+    }
+
+    fn wait(&mut self, wait: Option<prost_types::Duration>) -> Duration {
+        let wait = wait
+            .map_or(Ok(Duration::ZERO), Duration::try_from)
+            .ok()
+            .filter(|wait| *wait <= MAX_WAIT);
+        if wait.is_none() {
+            self.bad("wait", format!("must be from 0s to {MAX_WAIT:?}"));
+        }
+        wait.unwrap_or_default()
+    }
+
+    fn published(&mut self, address: Option<v1::Address>) -> Option<Address> {
+        let address = address?;
+        let endpoint = address.endpoint.unwrap_or_default();
+        if address.kind == 0 {
+            self.bad("published_address.kind", "is required");
+        }
+        let endpoint = Endpoint {
+            host: self.required("published_address.endpoint.host", endpoint.host, name::HOST),
+            port: self.required_port("published_address.endpoint.port", endpoint.port),
+        };
+        Some(Address { kind: self.choice("published_address.kind", address.kind)?, endpoint })
+    }
+
+    fn service_match(&mut self, wanted: v1::ServiceMatch) -> ServiceMatch {
+        ServiceMatch {
+            selector: self.labels("adopt_if.selector", wanted.selector),
+            labels: self.labels("adopt_if.labels", wanted.labels),
+        }
+    }
+
+    fn page_token(&mut self, token: &str) -> Option<Place> {
+        let parts = token
+            .split_once('/')
+            .filter(|parts| <[_; 2]>::from(*parts).into_iter().all(name::DNS_LABEL.holds));
+        if parts.is_none() && !token.is_empty() {
+            self.bad("page_token", "must be the next_page_token of an earlier reply");
+        }
+        parts.map(|(namespace, service)| Place {
+            namespace: namespace.into(),
+            service: service.into(),
+        })
+    }
+}
+
+impl TryFrom<v1::EnsureLoadBalancerRequest> for Ensure {
+    type Error = Error;
+
+    fn try_from(request: v1::EnsureLoadBalancerRequest) -> Result<Self> {
+        let mut check = Check::default();
+        if request.adopt_if.is_some() && !request.adopt {
+            check.bad("adopt_if", "needs adopt");
+        }
+        let ensure = Self {
+            target: check.target(request.r#ref),
+            spec: check.spec(request.spec.unwrap_or_default()),
+            wait: check.wait(request.wait),
+            adopt: request.adopt.then(|| check.service_match(request.adopt_if.unwrap_or_default())),
+            dry_run: request.dry_run,
+            published: check.published(request.published_address),
+        };
+        check.finish(ensure)
+    }
+}
+
+impl TryFrom<v1::DeleteLoadBalancerRequest> for Delete {
+    type Error = Error;
+
+    fn try_from(request: v1::DeleteLoadBalancerRequest) -> Result<Self> {
+        let mut check = Check::default();
+        if request.keep_service && request.delete_empty_namespace {
+            check.bad("delete_empty_namespace", "cannot go with keep_service");
+        }
+        let delete = Self {
+            target: check.target(request.r#ref),
+            wait: check.wait(request.wait),
+            keep_service: request.keep_service,
+            empty_namespace_too: request.delete_empty_namespace,
+            adopt: request.adopt_if.map(|wanted| check.service_match(wanted)),
+        };
+        check.finish(delete)
+    }
+}
+
+impl TryFrom<v1::GetEndpointRequest> for Get {
+    type Error = Error;
+
+    fn try_from(request: v1::GetEndpointRequest) -> Result<Self> {
+        let mut check = Check::default();
+        let get = Self {
+            target: check.target(request.r#ref),
+            wait: check.wait(request.wait),
+            explain: request.explain,
+            published: check.published(request.published_address),
+        };
+        check.finish(get)
+    }
+}
+
+impl TryFrom<v1::WatchEndpointRequest> for Target {
+    type Error = Error;
+
+    fn try_from(request: v1::WatchEndpointRequest) -> Result<Self> {
+        let mut check = Check::default();
+        let target = check.target(request.r#ref);
+        check.finish(target)
+    }
+}
+
+impl TryFrom<v1::ListLoadBalancersRequest> for List {
+    type Error = Error;
+
+    fn try_from(request: v1::ListLoadBalancersRequest) -> Result<Self> {
+        let mut check = Check::default();
+        let owner = request.owner.unwrap_or_default();
+        let secret = request
+            .kubeconfig_secret
+            .map(|secret| check.secret("kubeconfig_secret", secret, &owner.namespace));
+        if secret.as_ref().is_some_and(|secret| secret.namespace.is_empty()) {
+            check.bad("kubeconfig_secret.namespace", "is required when owner.namespace is empty");
+        }
+        let page_size = usize::try_from(request.page_size).ok().filter(|size| *size <= MAX_PAGE);
+        if page_size.is_none() {
+            check.bad("page_size", format!("{} must be from 0 to {MAX_PAGE}", request.page_size));
+        }
+        let list = Self {
+            owner: OwnerFilter {
+                kind: check.optional("owner.kind", owner.kind, name::KIND),
+                namespace: check.optional("owner.namespace", owner.namespace, name::DNS_LABEL),
+                name: check.optional("owner.name", owner.name, name::OBJECT_NAME),
+            },
+            namespace: check.optional("namespace", request.namespace, name::DNS_LABEL),
+            secret,
+            page_size: page_size.filter(|size| *size > 0).unwrap_or(100),
+            after: check.page_token(&request.page_token),
+        };
+        check.finish(list)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn hostile_text_and_numbers_give_a_bounded_printable_error(text in ".{0,300}\\n", number: i32, seconds: i64) {
+            let map = crate::model::labels([(text.as_str(), text.as_str())]);
+            let port = v1::Port { name: text.clone(), protocol: number, port: number, ..Default::default() };
+            let error = Ensure::try_from(v1::EnsureLoadBalancerRequest {
+                r#ref: Some(v1::LoadBalancerRef { name: text.clone(), ..Default::default() }),
+                spec: Some(v1::LoadBalancerSpec {
+                    ports: vec![port; 30],
+                    labels: map.clone(),
+                    annotations: map,
+                    source_ranges: vec![text],
+                    ..Default::default()
+                }),
+                wait: Some(prost_types::Duration { seconds, nanos: number }),
+                ..Default::default()
+            }).unwrap_err();
+            prop_assert!(error.violations.iter().any(|bad| bad.field == "ref.name"));
+            prop_assert!(error.violations.len() <= 20 && !error.message.contains(char::is_control));
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Checks a `LoadBalancerSpec`.
+
+use super::{check::Check, v1};
+use crate::model::{
+    KEY_PREFIX, Labels, Port, Protocol, ServiceType, Spec, VmBackends, name, text::quote,
+};
+
+const MAX_PORTS: usize = 100;
+const MAX_SOURCE_RANGES: usize = 1_000;
+const MAX_VMS: usize = 1_000;
+
+impl Check {
+    pub fn spec(&mut self, spec: v1::LoadBalancerSpec) -> Spec {
+        let selector = self.labels("spec.selector", spec.selector);
+        let (selector, vm_backends) = match spec.vm_backends {
+            Some(backends) => (Labels::new(), Some(self.vm_backends(backends, selector))),
+            None => (selector, None),
+        };
+        let ip = Some(spec.load_balancer_ip).filter(|ip| !ip.is_empty());
+        let ranges = self.at_most("spec.source_ranges", spec.source_ranges, MAX_SOURCE_RANGES);
+        let families = self.at_most("spec.ip_families", spec.ip_families, 2);
+        if families.contains(&0) || (families.len() == 2 && families[0] == families[1]) {
+            self.bad("spec.ip_families", "must name IPv4, IPv6, or each of them once");
+        }
+        let spec = Spec {
+            service_type: self.choice("spec.type", spec.r#type),
+            ports: self.ports(spec.ports),
+            selector,
+            labels: self.labels("spec.labels", spec.labels),
+            annotations: spec.annotations,
+            class: self.optional("spec.load_balancer_class", spec.load_balancer_class, name::KEY),
+            load_balancer_ip: ip
+                .and_then(|ip| self.parsed("spec.load_balancer_ip", &ip, "an IP address")),
+            source_ranges: (ranges.iter().enumerate())
+                .filter_map(|(i, range)| {
+                    self.parsed(
+                        format_args!("spec.source_ranges[{i}]"),
+                        range,
+                        "a CIDR, such as 192.0.2.0/24",
+                    )
+                })
+                .collect(),
+            traffic_policy: self
+                .choice("spec.external_traffic_policy", spec.external_traffic_policy),
+            ip_families: families
+                .into_iter()
+                .filter_map(|family| self.choice("spec.ip_families", family))
+                .collect(),
+            client_ip_affinity: spec.client_ip_affinity,
+            advertise_host: self.optional("spec.advertise_host", spec.advertise_host, name::HOST),
+            vm_backends,
+        };
+        self.keys(&spec);
+        self.fits_type(&spec);
+        spec
+    }
+
+    fn keys(&mut self, spec: &Spec) {
+        for key in spec.annotations.keys() {
+            // Kubernetes ignores case when it checks an annotation's key.
+            self.follows("spec.annotations", &key.to_ascii_lowercase(), name::KEY);
+        }
+        for (field, map) in [("spec.labels", &spec.labels), ("spec.annotations", &spec.annotations)]
+        {
+            for key in map.keys().filter(|key| key.to_ascii_lowercase().starts_with(KEY_PREFIX)) {
+                self.bad(field, format!("{} is under {KEY_PREFIX}, which is reserved", quote(key)));
+            }
+        }
+    }
+
+    fn fits_type(&mut self, spec: &Spec) {
+        let service_type = spec.service_type.unwrap_or(ServiceType::LoadBalancer);
+        let (balanced, exposed) =
+            (service_type == ServiceType::LoadBalancer, service_type != ServiceType::ClusterIP);
+        for (field, set, allowed) in [
+            ("spec.load_balancer_class", spec.class.is_some(), balanced),
+            ("spec.load_balancer_ip", spec.load_balancer_ip.is_some(), balanced),
+            ("spec.source_ranges", !spec.source_ranges.is_empty(), balanced),
+            ("spec.external_traffic_policy", spec.traffic_policy.is_some(), exposed),
+        ] {
+            if set && !allowed {
+                self.bad(field, format!("does not apply to type {service_type}"));
+            }
+        }
+        for (i, _) in
+            spec.ports.iter().enumerate().filter(|(_, port)| port.node.is_some() && !exposed)
+        {
+            self.bad(format_args!("spec.ports[{i}].node_port"), "does not apply to type ClusterIP");
+        }
+    }
+
+    fn ports(&mut self, ports: Vec<v1::Port>) -> Vec<Port> {
+        if ports.is_empty() {
+            self.bad("spec.ports", "needs at least one port");
+        }
+        let shown_name = |port: &Port| {
+            if port.name.is_empty() {
+                port.protocol.port_name(port.number)
+            } else {
+                port.name.clone()
+            }
+        };
+        let mut checked: Vec<Port> = Vec::new();
+        for (i, port) in self.at_most("spec.ports", ports, MAX_PORTS).into_iter().enumerate() {
+            let port = Port {
+                name: self
+                    .optional(format_args!("spec.ports[{i}].name"), port.name, name::DNS_LABEL)
+                    .unwrap_or_default(),
+                protocol: self
+                    .choice(format_args!("spec.ports[{i}].protocol"), port.protocol)
+                    .unwrap_or_default(),
+                number: self.required_port(format_args!("spec.ports[{i}].port"), port.port),
+                target: self.port(format_args!("spec.ports[{i}].target_port"), port.target_port),
+                node: self.port(format_args!("spec.ports[{i}].node_port"), port.node_port),
+                preferred_node: self.port(
+                    format_args!("spec.ports[{i}].preferred_node_port"),
+                    port.preferred_node_port,
+                ),
+            };
+            if checked
+                .iter()
+                .any(|other| (other.protocol, other.number) == (port.protocol, port.number))
+            {
+                self.bad(
+                    format_args!("spec.ports[{i}].port"),
+                    format!("{}/{} is given twice", port.number, port.protocol),
+                );
+            } else if checked.iter().any(|other| shown_name(other) == shown_name(&port)) {
+                self.bad(
+                    format_args!("spec.ports[{i}].name"),
+                    format!("{} is given twice", quote(&shown_name(&port))),
+                );
+            }
+            checked.push(port);
+        }
+        checked
+    }
+
+    fn vm_backends(&mut self, backends: v1::VmBackends, selector: Labels) -> VmBackends {
+        if backends.all && (selector.is_empty() || !backends.names.is_empty()) {
+            self.bad("spec.vm_backends.all", "needs a selector and no names");
+        }
+        let mut names = self.at_most("spec.vm_backends.names", backends.names, MAX_VMS);
+        for (i, vm) in names.iter().enumerate() {
+            self.follows(format_args!("spec.vm_backends.names[{i}]"), vm, name::OBJECT_NAME);
+        }
+        names.sort();
+        names.dedup();
+        let interface = self.optional("spec.vm_backends.interface", backends.interface, name::WORD);
+        VmBackends {
+            selector,
+            names: (!backends.all).then_some(names),
+            interface: interface.unwrap_or_else(|| "default".into()),
+        }
+    }
+}
+
+/// Reads a port as people write it: `[NAME=]PORT[:TARGET][/PROTOCOL]`.
+pub fn parse_port(text: &str) -> Result<v1::Port, String> {
+    let wrong = || {
+        format!(
+            "{} is not a port such as 9345, konnectivity=8132, 443:6443 or 53/UDP",
+            quote(text.trim())
+        )
+    };
+    let number = |digits: &str| {
+        digits
+            .trim()
+            .parse::<std::num::NonZeroU16>()
+            .map(|port| port.get().into())
+            .map_err(|_| wrong())
+    };
+    let (name, rest) = text.split_once('=').unwrap_or(("", text));
+    let (numbers, protocol) = rest.split_once('/').unwrap_or((rest, "TCP"));
+    let (port, target) = numbers.split_once(':').unwrap_or((numbers, numbers));
+    Ok(v1::Port {
+        name: name.trim().to_ascii_lowercase(),
+        protocol: protocol.trim().parse::<Protocol>().map_err(|_| wrong())?.into(),
+        port: number(port)?,
+        target_port: number(target)?,
+        ..v1::Port::default()
+    })
+}

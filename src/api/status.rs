@@ -1,0 +1,122 @@
+//! Errors on the wire, in both directions.
+
+use std::{collections::HashMap, error::Error as _, time::Duration};
+
+use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
+
+use crate::model::{Error, Reason, text};
+
+const DOMAIN: &str = "infralb.io";
+/// The reason that clients give a call which infralb's server never answered.
+pub const SERVER_UNREACHABLE: &str = "SERVER_UNREACHABLE";
+
+fn code(reason: Reason) -> Code {
+    use Reason::*;
+    match reason {
+        InvalidField | InfraRejected => Code::InvalidArgument,
+        ServiceNotFound => Code::NotFound,
+        NameTaken => Code::AlreadyExists,
+        SecretNotAllowed | PolicyDenied | CallerForbidden => Code::PermissionDenied,
+        CallerUnknown => Code::Unauthenticated,
+        SecretNotFound | KubeconfigInvalid | KubeconfigUnsafe | InfraUnauthorized
+        | InfraForbidden | NamespaceMissing | NamespaceTerminating | ImmutableField
+        | WouldDisrupt => Code::FailedPrecondition,
+        QuotaExceeded => Code::ResourceExhausted,
+        Conflict => Code::Aborted,
+        InfraUnreachable | Overloaded | WatchEnded => Code::Unavailable,
+    }
+}
+
+/// For errors that can pass with no one's help.
+fn retry_delay(reason: Reason) -> Option<Duration> {
+    match reason {
+        Reason::Conflict | Reason::WatchEnded => Some(Duration::from_millis(100)),
+        Reason::InfraUnreachable | Reason::Overloaded => Some(Duration::from_secs(1)),
+        Reason::NamespaceTerminating => Some(Duration::from_secs(5)),
+        _ => None,
+    }
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let place = error.place.map(|place| {
+            [("namespace".into(), place.namespace), ("service".into(), place.service)]
+        });
+        let metadata: HashMap<String, String> = place.into_iter().flatten().collect();
+        let mut details =
+            ErrorDetails::with_error_info(<&str>::from(error.reason), DOMAIN, metadata);
+        if let Some(delay) = retry_delay(error.reason) {
+            details.set_retry_info(Some(delay));
+        }
+        for violation in error.violations {
+            details.add_bad_request_violation(violation.field, violation.problem);
+        }
+        // The message travels twice in the trailers, which some clients cap at 8 KiB.
+        Self::with_error_details(
+            code(error.reason),
+            text::clip(&text::plain(&error.message), 1_600),
+            details,
+        )
+    }
+}
+
+/// A failed call, as a client sees it.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct CallError {
+    pub code: Code,
+    /// Text, because a later server can have more reasons.
+    pub reason: String,
+    pub message: String,
+    /// The infra namespace that the call was about, where the server had worked it out.
+    pub namespace: Option<String>,
+}
+
+impl CallError {
+    pub fn is(&self, reason: Reason) -> bool {
+        self.reason == <&str>::from(reason)
+    }
+
+    /// Whether only a change to the request or to the Service can help, so that retrying is no use.
+    pub fn needs_an_edit(&self) -> bool {
+        [Reason::InvalidField, Reason::NameTaken, Reason::WouldDisrupt, Reason::ImmutableField]
+            .into_iter()
+            .any(|reason| self.is(reason))
+    }
+
+    /// Whether the call says nothing of the load balancer, only that it could not be reached.
+    pub fn is_outage(&self) -> bool {
+        self.reason == SERVER_UNREACHABLE || matches!(self.code, Code::Unavailable | Code::Aborted)
+    }
+}
+
+impl From<Status> for CallError {
+    fn from(status: Status) -> Self {
+        let code = status.code();
+        if let Some(mut info) = status.get_details_error_info().filter(|info| info.domain == DOMAIN)
+        {
+            let namespace = info.metadata.remove("namespace");
+            return Self {
+                code,
+                reason: text::plain(&info.reason),
+                message: text::plain(status.message()),
+                namespace,
+            };
+        }
+        let words = status.source().map_or_else(|| text::relay(status.message()), text::chain);
+        let (reason, message) = match code {
+            Code::OutOfRange => (
+                Reason::InvalidField.into(),
+                format!("the request is too large ({words}). Make it smaller."),
+            ),
+            _ => (
+                SERVER_UNREACHABLE,
+                format!(
+                    "the infralb server did not answer ({words}). Check that it runs, and check --server and --server-ca."
+                ),
+            ),
+        };
+        Self { code, reason: reason.into(), message, namespace: None }
+    }
+}

@@ -1,0 +1,149 @@
+//! Tables, JSON and YAML. Colour is dropped where the output is no terminal.
+
+use std::io::{self, Write};
+
+use anstyle::{AnsiColor, Style};
+use comfy_table::{Table, presets::NOTHING};
+use prost_reflect::{DescriptorPool, DynamicMessage};
+
+use crate::{
+    api::{DESCRIPTORS, v1},
+    model::text::plain,
+};
+
+pub const GOOD: Style = AnsiColor::Green.on_default();
+pub const BAD: Style = AnsiColor::Red.on_default().bold();
+pub const WARN: Style = AnsiColor::Yellow.on_default();
+pub const DIM: Style = Style::new().dimmed();
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Table,
+    Json,
+    Yaml,
+}
+
+impl Format {
+    /// Prints `message`, whose type in the API is `name`, as the API's JSON or as what `table` gives.
+    pub fn print(
+        self,
+        name: &str,
+        message: &impl prost::Message,
+        table: impl FnOnce() -> String,
+    ) -> anyhow::Result<()> {
+        let dynamic = || -> anyhow::Result<_> {
+            let descriptor = DescriptorPool::decode(DESCRIPTORS)?
+                .get_message_by_name(&format!("infralb.v1.{name}"));
+            Ok(DynamicMessage::decode(
+                descriptor.expect("the API has it"),
+                message.encode_to_vec().as_slice(),
+            )?)
+        };
+        let text = match self {
+            Self::Table => table(),
+            Self::Json => serde_json::to_string_pretty(&dynamic()?)? + "\n",
+            Self::Yaml => format!("---\n{}", serde_saphyr::to_string(&dynamic()?)?),
+        };
+        Ok(print(&text)?)
+    }
+}
+
+pub fn print(text: &str) -> io::Result<()> {
+    anstream::stdout().write_all(text.as_bytes())
+}
+
+pub fn state(balancer: &v1::LoadBalancer) -> &'static str {
+    match balancer.state() {
+        v1::State::Pending => "Pending",
+        v1::State::Ready => "Ready",
+        v1::State::Deleting => "Deleting",
+        v1::State::Absent => "Absent",
+        v1::State::Unspecified => "Unknown",
+    }
+}
+
+pub fn service_type(balancer: &v1::LoadBalancer) -> &'static str {
+    match balancer.r#type() {
+        v1::ServiceType::LoadBalancer => "LoadBalancer",
+        v1::ServiceType::NodePort => "NodePort",
+        v1::ServiceType::ClusterIp => "ClusterIP",
+        v1::ServiceType::Unspecified => "<none>",
+    }
+}
+
+pub fn service(balancer: &v1::LoadBalancer) -> String {
+    plain(&format!("{}/{}", balancer.namespace(), balancer.service_name))
+}
+
+pub fn endpoint(balancer: &v1::LoadBalancer) -> String {
+    balancer
+        .endpoint
+        .as_ref()
+        .and_then(v1::Endpoint::to_model)
+        .map_or("<none>".into(), |endpoint| plain(&endpoint.to_string()))
+}
+
+pub fn owner(balancer: &v1::LoadBalancer) -> String {
+    balancer.owner().map_or("<none>".into(), |owner| {
+        plain(format!("{}/{}/{}", owner.kind, owner.namespace, owner.name).trim_start_matches('/'))
+    })
+}
+
+pub fn table(balancers: &[v1::LoadBalancer]) -> String {
+    let mut table = Table::new();
+    table
+        .load_style(NOTHING)
+        .set_header(["NAME", "OWNER", "SERVICE", "TYPE", "STATE", "ENDPOINT", "CAUSE"]);
+    for balancer in balancers {
+        let name = balancer.r#ref.as_ref().map(|target| plain(&target.name)).unwrap_or_default();
+        let cause =
+            balancer.findings.first().map(|finding| plain(&finding.reason)).unwrap_or_default();
+        table.add_row([
+            name,
+            owner(balancer),
+            service(balancer),
+            service_type(balancer).into(),
+            state(balancer).into(),
+            endpoint(balancer),
+            cause,
+        ]);
+    }
+    table.column_iter_mut().for_each(|column| {
+        column.set_padding((0, 3));
+    });
+    table.trim_fmt() + "\n"
+}
+
+pub fn findings(findings: &[v1::Finding]) -> String {
+    let mut text = String::new();
+    for finding in findings {
+        text += &format!(
+            "\n{WARN}{}{WARN:#}: {}\nRemedy: {}\n",
+            plain(&finding.reason),
+            plain(&finding.message),
+            plain(&finding.remedy)
+        );
+    }
+    text
+}
+
+/// One load balancer, with what is wrong with it.
+pub fn details(balancer: &v1::LoadBalancer) -> String {
+    table(std::slice::from_ref(balancer)) + &findings(&balancer.findings)
+}
+
+/// One line of a watch.
+pub fn line(balancer: &v1::LoadBalancer) -> String {
+    let cause = balancer
+        .findings
+        .first()
+        .map(|finding| plain(&format!("   {}: {}", finding.reason, finding.message)))
+        .unwrap_or_default();
+    let style = if balancer.state() == v1::State::Ready { GOOD } else { WARN };
+    format!(
+        "{}   {style}{:8}{style:#}   {}{cause}\n",
+        service(balancer),
+        state(balancer),
+        endpoint(balancer)
+    )
+}

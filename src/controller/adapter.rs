@@ -1,0 +1,47 @@
+//! What differs between the kinds of InfraCluster: each one's upstream controller's choices.
+
+use crate::{k8s::Kind, reconcile::clusters::ROLE};
+
+pub struct Adapter {
+    pub kind: Kind,
+    pub upstream_finalizer: &'static str,
+    /// From the object's name and its Cluster's.
+    pub service_name: fn(&str, &str) -> String,
+    /// What marks a control plane VM, beside its Cluster's name.
+    pub control_plane_label: (&'static str, &'static str),
+    /// Where `controlPlaneServiceTemplate` has the type, as a JSON pointer.
+    pub type_pointer: &'static str,
+    /// Whether the default namespace is the object's, rather than the credentials'.
+    pub defaults_to_own_namespace: bool,
+    pub has_conditions: bool,
+    /// Whether upstream overwrites an endpoint that is set.
+    pub rewrites_endpoint: bool,
+}
+
+pub const KUBEVIRT: Adapter = Adapter {
+    kind: Kind::new(
+        "infrastructure.cluster.x-k8s.io/v1alpha1",
+        "KubevirtCluster",
+        "kubevirtclusters",
+    ),
+    upstream_finalizer: "kubevirtcluster.infrastructure.cluster.x-k8s.io",
+    service_name: |_, cluster| format!("{cluster}-lb"),
+    control_plane_label: (ROLE, "control-plane"),
+    type_pointer: "/spec/type",
+    defaults_to_own_namespace: false,
+    has_conditions: true,
+    rewrites_endpoint: false,
+};
+
+const VIRTINK: Adapter = Adapter {
+    kind: Kind::new("infrastructure.cluster.x-k8s.io/v1beta1", "VirtinkCluster", "virtinkclusters"),
+    upstream_finalizer: "capch.cluster.x-k8s.io",
+    service_name: |object, _| object.to_owned(),
+    control_plane_label: ("cluster.x-k8s.io/control-plane", ""),
+    type_pointer: "/type",
+    defaults_to_own_namespace: true,
+    has_conditions: false,
+    rewrites_endpoint: true,
+};
+
+pub const ADAPTERS: [&Adapter; 2] = [&KUBEVIRT, &VIRTINK];

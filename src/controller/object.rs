@@ -1,0 +1,203 @@
+//! A KubevirtCluster or VirtinkCluster, as far as infralb reads it.
+
+use serde::Deserialize;
+use serde_json::{Value, value::RawValue};
+
+use super::adapter::Adapter;
+use crate::{
+    api::v1,
+    k8s::{Condition, Key, Meta, Record, Version, null_as_default},
+    model::{Endpoint, KEY_PREFIX, Labels, ServiceType, text::quote},
+    reconcile::clusters::CLUSTER_NAME,
+};
+
+pub const FINALIZER: &str = "infralb.io/load-balancer";
+pub const AVAILABLE: &str = "LoadBalancerAvailable";
+pub const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";
+
+#[derive(Debug, Deserialize)]
+pub struct InfraCluster {
+    #[serde(rename = "metadata", deserialize_with = "slim")]
+    pub meta: Meta,
+    #[serde(default, deserialize_with = "null_as_default")]
+    spec: Spec,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub status: Status,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    control_plane_endpoint: Option<WireEndpoint>,
+    /// The CRDs do not check its metadata, so it is decoded apart, where a mistake can be reported.
+    control_plane_service_template: Option<Box<RawValue>>,
+    infra_cluster_secret_ref: Option<SecretRef>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct WireEndpoint {
+    host: String,
+    port: i64,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct SecretRef {
+    namespace: String,
+    name: String,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub ready: bool,
+    pub conditions: Box<[Condition]>,
+}
+
+#[derive(Debug, Default)]
+pub struct Template {
+    pub service_type: ServiceType,
+    pub labels: Labels,
+    pub annotations: Labels,
+}
+
+/// Drops the keys that infralb never reads; `kubectl apply` leaves a whole copy in one.
+fn slim<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Meta, D::Error> {
+    let mut meta = Meta::deserialize(deserializer)?;
+    meta.annotations.retain(|key, _| {
+        key.contains("cluster.x-k8s.io/") || key.to_ascii_lowercase().starts_with(KEY_PREFIX)
+    });
+    meta.labels = std::mem::take(&mut meta.labels)
+        .into_iter()
+        .filter(|(key, _)| key == CLUSTER_NAME && meta.owner_references.is_empty())
+        .collect();
+    Ok(meta)
+}
+
+impl Record for InfraCluster {
+    const SKIP_UNDECODABLE: bool = true;
+
+    fn key(&self) -> Key {
+        self.meta.key()
+    }
+
+    fn version(&self) -> Version {
+        self.meta.resource_version
+    }
+
+    fn wanted(&self) -> bool {
+        self.is_managed()
+            || self
+                .meta
+                .annotations
+                .keys()
+                .chain(&self.meta.finalizers)
+                .any(|key| key.starts_with(KEY_PREFIX))
+    }
+}
+
+impl InfraCluster {
+    pub fn is_managed(&self) -> bool {
+        self.meta.annotation(MANAGED_BY) == Some("infralb")
+    }
+
+    /// What keeps the controller from doing its work, as far as the object shows it.
+    pub fn complaint(&self) -> Option<v1::Finding> {
+        if !self.is_managed() {
+            let message = format!("The object lacks the annotation {MANAGED_BY}: infralb.");
+            return Some(v1::Finding {
+                reason: "NotManaged".into(),
+                message,
+                remedy: "Add it for infralb to manage the load balancer.".into(),
+            });
+        }
+        let condition = self
+            .status
+            .conditions
+            .iter()
+            .find(|condition| condition.kind == AVAILABLE && condition.status != "True")?;
+        Some(v1::Finding {
+            reason: condition.reason.clone(),
+            message: condition.message.clone()?,
+            remedy: String::new(),
+        })
+    }
+
+    /// `None` while it has no host. A port that is out of range reads as 0.
+    pub fn endpoint(&self) -> Option<Endpoint> {
+        let endpoint = self
+            .spec
+            .control_plane_endpoint
+            .as_ref()
+            .filter(|endpoint| !endpoint.host.is_empty())?;
+        Some(Endpoint {
+            host: endpoint.host.clone(),
+            port: endpoint.port.try_into().unwrap_or_default(),
+        })
+    }
+
+    pub fn secret(&self) -> Option<v1::SecretRef> {
+        let secret = self.spec.infra_cluster_secret_ref.as_ref()?;
+        Some(v1::SecretRef { namespace: secret.namespace.clone(), name: secret.name.clone() })
+    }
+
+    fn raw_template(&self) -> Value {
+        let raw = self.spec.control_plane_service_template.as_ref();
+        raw.and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default()
+    }
+
+    /// Readable even when the rest of the template is not, so that deletion can go on.
+    pub fn template_namespace(&self) -> String {
+        self.raw_template()["metadata"]["namespace"].as_str().unwrap_or_default().trim().to_owned()
+    }
+
+    pub fn template(&self, adapter: &Adapter) -> Result<Template, String> {
+        let raw = self.raw_template();
+        let wrong = |path: &str, value: &Value, expected: &str| {
+            let shown = value
+                .as_str()
+                .map_or_else(|| crate::model::text::clip(&value.to_string(), 80), quote);
+            format!(
+                "spec.controlPlaneServiceTemplate{} is {shown}, and must be {expected}",
+                path.replace('/', ".")
+            )
+        };
+        let text = |path: &str| match raw.pointer(path).unwrap_or(&Value::Null) {
+            Value::Null => Ok(""),
+            Value::String(text) => Ok(text.trim()),
+            other => Err(wrong(path, other, "text, in quotes")),
+        };
+        let map = |path: &str| match raw.pointer(path).unwrap_or(&Value::Null) {
+            Value::Null => Ok(Labels::new()),
+            Value::Object(pairs) => (pairs.iter().filter(|(_, value)| !value.is_null()))
+                .map(|(key, value)| match value {
+                    Value::String(value) => Ok((key.clone(), value.clone())),
+                    other => Err(format!(
+                        "{}, under the key {}",
+                        wrong(path, other, "text, in quotes"),
+                        quote(key)
+                    )),
+                })
+                .collect(),
+            other => Err(wrong(path, other, "a map")),
+        };
+        let service_type = match text(adapter.type_pointer)? {
+            "" => ServiceType::ClusterIP,
+            given => (given.parse().ok().filter(|parsed| *parsed != ServiceType::ExternalName))
+                .ok_or_else(|| {
+                    wrong(
+                        adapter.type_pointer,
+                        &given.into(),
+                        "LoadBalancer, NodePort or ClusterIP",
+                    )
+                })?,
+        };
+        text("/metadata/namespace")?;
+        Ok(Template {
+            service_type,
+            labels: map("/metadata/labels")?,
+            annotations: map("/metadata/annotations")?,
+        })
+    }
+}

@@ -1,0 +1,22 @@
+//! One module for each call: the I/O around the decisions.
+
+mod delete;
+mod ensure;
+mod keeper;
+mod read;
+mod watch;
+
+use tracing::Instrument;
+
+pub use watch::Watcher;
+
+/// How often a write is planned again after losing a race.
+const ATTEMPTS: u32 = 5;
+
+/// Finishes `work` even if the caller leaves, which would otherwise drop it between two writes.
+async fn to_the_end<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
+    match tokio::spawn(work.in_current_span()).await {
+        Ok(result) => result,
+        Err(error) => std::panic::resume_unwind(error.into_panic()),
+    }
+}

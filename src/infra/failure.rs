@@ -1,0 +1,94 @@
+//! Turns a failed request into the error that names its cause and its remedy.
+
+use crate::{
+    k8s::{Api, Failure},
+    model::{Error, Reason},
+};
+
+/// What infralb was doing when a request failed.
+#[derive(Clone, Copy)]
+pub struct Attempt<'a> {
+    pub api: &'a Api,
+    /// "the infra cluster" or "the management cluster".
+    pub cluster: &'static str,
+    /// As RBAC spells them, in backticks.
+    pub verbs: &'static str,
+    pub resource: &'static str,
+    pub object: &'a (dyn std::fmt::Display + Sync),
+}
+
+impl Attempt<'_> {
+    pub fn failed(self, failure: &Failure) -> Error {
+        let Self { api, cluster, verbs, resource, object } = self;
+        let (reason, what, remedy) = match classify(failure) {
+            reason @ Reason::InfraUnauthorized => (
+                reason,
+                "does not accept the credentials",
+                "Renew the token or certificate in the kubeconfig.".into(),
+            ),
+            reason @ Reason::InfraForbidden => (
+                reason,
+                "forbids it",
+                format!(
+                    "Grant {verbs} on `{resource}` to the credentials, and check that the namespace exists."
+                ),
+            ),
+            reason @ Reason::NamespaceTerminating => (
+                reason,
+                "is deleting the namespace",
+                "Wait until it is gone, when it is made again, or use another.".into(),
+            ),
+            reason @ Reason::QuotaExceeded => (
+                reason,
+                "has no room for it",
+                "Raise the quota or widen the range, or delete a Service that is no longer needed."
+                    .into(),
+            ),
+            reason @ Reason::ImmutableField => (
+                reason,
+                "cannot change that field",
+                "Undo the edit, or delete the load balancer and make it again, with a new address."
+                    .into(),
+            ),
+            reason @ Reason::InfraRejected => {
+                (reason, "rejects it", "Correct what the message names.".into())
+            }
+            reason @ Reason::Conflict => (
+                reason,
+                "has it changed by others each time",
+                "Try again, and check what else keeps writing it.".into(),
+            ),
+            reason @ Reason::Overloaded => {
+                (reason, "is shedding load", "Try again shortly.".into())
+            }
+            reason => (
+                reason,
+                "gives no usable answer",
+                format!(
+                    "Check that the API server at {} is healthy, reachable, and the one that the kubeconfig means.",
+                    api.server()
+                ),
+            ),
+        };
+        reason.error(format!("{object}: {cluster} {what} ({failure}). {remedy}"))
+    }
+}
+
+fn classify(failure: &Failure) -> Reason {
+    let Failure::Refused(status) = failure else { return Reason::InfraUnreachable };
+    let says = |words: &[&str]| words.iter().any(|words| status.message.contains(words));
+    match status.code {
+        401 => Reason::InfraUnauthorized,
+        403 if says(&["because it is being terminated"]) => Reason::NamespaceTerminating,
+        403 if says(&["exceeded quota", "failed quota"]) => Reason::QuotaExceeded,
+        403 if says(&["status unknown for quota"]) => Reason::Conflict,
+        403 if says(&["\" cannot "]) => Reason::InfraForbidden,
+        404 | 409 => Reason::Conflict,
+        422 if says(&["may not change once set", "field is immutable"]) => Reason::ImmutableField,
+        429 => Reason::Overloaded,
+        _ if says(&["range is full"]) => Reason::QuotaExceeded,
+        _ if says(&["denied the request"]) => Reason::InfraRejected,
+        400 | 403 | 413 | 422 => Reason::InfraRejected,
+        _ => Reason::InfraUnreachable,
+    }
+}

@@ -1,0 +1,233 @@
+//! The other objects that say something about a Service, each reduced to what matters.
+
+use k8s_openapi::jiff::Timestamp;
+use serde::Deserialize;
+
+use crate::{
+    k8s::{Condition, Key, Kind, Meta, Record, Version, null_as_default},
+    model::{Labels, Protocol},
+};
+
+pub const VMI: Kind =
+    Kind::new("kubevirt.io/v1", "VirtualMachineInstance", "virtualmachineinstances");
+pub const POD: Kind = Kind::new("v1", "Pod", "pods");
+pub const SERVICE_NAME: &str = "kubernetes.io/service-name";
+
+/// Metadata without labels and annotations.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Identity {
+    pub name: String,
+    pub namespace: String,
+    pub uid: String,
+    resource_version: Version,
+    pub creation_timestamp: Option<Timestamp>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Event {
+    pub metadata: Identity,
+    pub involved_object: Involved,
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub reason: String,
+    pub message: String,
+    pub reporting_component: String,
+    source: EventSource,
+    last_timestamp: Option<Timestamp>,
+    event_time: Option<Timestamp>,
+    series: Option<Series>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Involved {
+    pub name: String,
+    pub uid: String,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct EventSource {
+    component: String,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Series {
+    last_observed_time: Option<Timestamp>,
+}
+
+impl Event {
+    /// When it last happened. Times are in whole seconds, so the version breaks ties.
+    pub fn order(&self) -> (i64, Version) {
+        let repeated = self.series.as_ref().and_then(|series| series.last_observed_time);
+        let time = repeated
+            .or(self.last_timestamp)
+            .or(self.event_time)
+            .or(self.metadata.creation_timestamp);
+        (time.map_or(0, Timestamp::as_second), self.metadata.resource_version)
+    }
+
+    pub fn reporter(&self) -> Option<&str> {
+        [&self.source.component, &self.reporting_component]
+            .into_iter()
+            .map(String::as_str)
+            .find(|name| !name.is_empty())
+    }
+
+    pub fn service(&self) -> Key {
+        Key::new(&self.metadata.namespace, &self.involved_object.name)
+    }
+}
+
+impl Record for Event {
+    const SKIP_UNDECODABLE: bool = true;
+
+    fn key(&self) -> Key {
+        self.service().child(&self.metadata.name)
+    }
+
+    fn version(&self) -> Version {
+        self.metadata.resource_version
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Node {
+    pub metadata: Identity,
+    pub status: NodeStatus,
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct NodeStatus {
+    pub addresses: Vec<NodeAddress>,
+    #[serde(rename = "conditions", deserialize_with = "is_ready")]
+    pub ready: bool,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+pub struct NodeAddress {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub address: String,
+}
+
+fn is_ready<'de, D: serde::Deserializer<'de>>(conditions: D) -> Result<bool, D::Error> {
+    let conditions: Vec<Condition> = null_as_default(conditions)?;
+    Ok(conditions.iter().any(|condition| condition.kind == "Ready" && condition.status == "True"))
+}
+
+impl Record for Node {
+    fn key(&self) -> Key {
+        Key::new("", &self.metadata.name)
+    }
+
+    fn version(&self) -> Version {
+        self.metadata.resource_version
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub metadata: Identity,
+    pub status: PodStatus,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct PodStatus {
+    pub phase: String,
+    #[serde(rename = "conditions", deserialize_with = "is_ready")]
+    pub ready: bool,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Vmi {
+    pub metadata: Meta,
+    pub status: VmiStatus,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct VmiStatus {
+    pub phase: String,
+    pub node_name: Option<String>,
+    #[serde(deserialize_with = "null_as_default")]
+    pub interfaces: Vec<Interface>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Interface {
+    pub name: String,
+    pub ip_address: String,
+    #[serde(deserialize_with = "null_as_default")]
+    pub ip_addresses: Vec<String>,
+}
+
+impl Record for Vmi {
+    const SKIP_UNDECODABLE: bool = true;
+
+    fn key(&self) -> Key {
+        self.metadata.key()
+    }
+
+    fn version(&self) -> Version {
+        self.metadata.resource_version
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Slice {
+    pub metadata: Meta,
+    pub address_type: String,
+    #[serde(deserialize_with = "null_as_default")]
+    pub endpoints: Vec<Backend>,
+    #[serde(deserialize_with = "null_as_default")]
+    pub ports: Vec<SlicePort>,
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize, serde::Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Backend {
+    pub addresses: Vec<String>,
+    pub conditions: BackendConditions,
+    pub node_name: Option<String>,
+    pub target_ref: Labels,
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize, serde::Serialize)]
+pub struct BackendConditions {
+    pub ready: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, serde::Serialize)]
+#[serde(default)]
+pub struct SlicePort {
+    pub name: String,
+    pub protocol: Protocol,
+    pub port: Option<u16>,
+}
+
+impl Slice {
+    pub fn service(&self) -> Key {
+        Key::new(&self.metadata.namespace, self.metadata.label(SERVICE_NAME).unwrap_or_default())
+    }
+}
+
+impl Record for Slice {
+    fn key(&self) -> Key {
+        self.service().child(&self.metadata.name)
+    }
+
+    fn version(&self) -> Version {
+        self.metadata.resource_version
+    }
+}

@@ -1,0 +1,116 @@
+//! The address that clients depend on: whether an edit keeps it, and how to get it back.
+
+use super::service::{ADVERTISE_HOST, Service, ServicePort};
+use crate::model::{Address, AddressKind, Endpoint, IpFamily, Protocol, ServiceType};
+
+/// The port that goes with an address of this kind.
+pub fn port_for(kind: AddressKind, service_type: ServiceType, port: &ServicePort) -> Option<u16> {
+    match (kind, service_type) {
+        (AddressKind::Node, _) | (AddressKind::Advertised, ServiceType::NodePort) => port.node_port,
+        _ => Some(port.port),
+    }
+}
+
+/// Whether a port of the endpoint's protocol carries `published`.
+pub fn has_port(service: &Service, published: &Address, protocol: Option<Protocol>) -> bool {
+    let ports = service.spec.ports.iter().filter(|port| Some(port.protocol) == protocol);
+    ports
+        .filter_map(|port| port_for(published.kind, service.spec.service_type, port))
+        .any(|port| port == published.endpoint.port)
+}
+
+pub fn protocol(service: &Service) -> Option<Protocol> {
+    service.spec.ports.first().map(|port| port.protocol)
+}
+
+/// Why a Service written as `service` could not answer on `published`.
+fn obstacle(
+    service: &Service,
+    published: &Address,
+    protocol: Option<Protocol>,
+) -> Option<&'static str> {
+    let (spec, endpoint) = (&service.spec, &published.endpoint);
+    let family = IpFamily::of(&endpoint.host).filter(|_| published.kind != AddressKind::Advertised);
+    match published.kind {
+        AddressKind::Ingress if spec.service_type != ServiceType::LoadBalancer => {
+            Some("its type would not be LoadBalancer")
+        }
+        AddressKind::Node if spec.service_type == ServiceType::ClusterIP => {
+            Some("it would have no node ports")
+        }
+        AddressKind::Advertised
+            if !service
+                .meta
+                .annotation(ADVERTISE_HOST)
+                .is_some_and(|host| endpoint.has_host(host)) =>
+        {
+            Some("it would not advertise that host")
+        }
+        _ if !has_port(service, published, protocol) => Some("it would not have that port"),
+        _ if family.is_some_and(|family| {
+            !spec.ip_families.is_empty() && !spec.ip_families.contains(&family)
+        }) =>
+        {
+            Some("it would not have that address family")
+        }
+        _ => None,
+    }
+}
+
+/// Why changing `before` into `after` would drop `published`. What is already lost is no reason.
+pub fn disruption(
+    before: Option<&Service>,
+    after: &Service,
+    published: &Address,
+) -> Option<&'static str> {
+    let Some(before) = before else {
+        return obstacle(after, published, protocol(after));
+    };
+    let holds_it = before.ingress.iter().any(|entry| published.endpoint.has_host(&entry.ip));
+    let moves = after.spec.load_balancer_ip != before.spec.load_balancer_ip
+        && after.spec.load_balancer_ip.as_ref().is_some_and(|ip| !published.endpoint.has_host(ip));
+    if published.kind == AddressKind::Ingress && holds_it && moves {
+        return Some("it would ask for another address");
+    }
+    obstacle(after, published, protocol(before))
+        .filter(|_| obstacle(before, published, protocol(before)).is_none())
+}
+
+/// The ingress IP to ask for, unless an annotation may already ask for one.
+pub fn ingress_to_pin<'a>(
+    service: &Service,
+    published: Option<&'a Address>,
+) -> Option<&'a Endpoint> {
+    const ADDRESS_KEYS: [&str; 3] = ["/loadbalancerips", "cilium.io/ips", "/lb-ipam-ips"];
+    let named = service
+        .meta
+        .annotations
+        .keys()
+        .any(|key| ADDRESS_KEYS.iter().any(|end| key.to_ascii_lowercase().ends_with(end)));
+    let published =
+        published.filter(|published| published.kind == AddressKind::Ingress && !named)?;
+    Some(&published.endpoint).filter(|endpoint| IpFamily::of(&endpoint.host).is_some())
+}
+
+/// Makes a Service that is about to be created ask for the cluster IP or node port of `published`.
+pub fn ask_again(service: &mut Service, published: &Address) {
+    let spec = &mut service.spec;
+    match (published.kind, spec.service_type) {
+        (AddressKind::ClusterIP, _) => {
+            let family = IpFamily::of(&published.endpoint.host);
+            // Only the primary family's address can be asked for alone.
+            if family.is_some()
+                && spec.ip_families.first().is_none_or(|first| Some(*first) == family)
+            {
+                spec.cluster_ips = vec![published.endpoint.host.clone()];
+            }
+        }
+        (AddressKind::Node, ServiceType::NodePort | ServiceType::LoadBalancer)
+        | (AddressKind::Advertised, ServiceType::NodePort) => {
+            if let Some(first) = spec.ports.first_mut() {
+                first.node_port.get_or_insert(published.endpoint.port);
+            }
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,23 @@
+//! Access to any Kubernetes API server: requests with deadlines, shared watches, and
+//! kubeconfigs from Secrets. Objects are read into small types of the caller's own, because a
+//! fleet's worth of full ones would not fit the memory budget.
+
+mod api;
+mod failure;
+mod feed;
+pub mod kubeconfig;
+mod mirror;
+mod object;
+mod scoped;
+mod secrets;
+mod signals;
+mod transport;
+
+pub use api::{Api, Mode, Written};
+pub use failure::Failure;
+pub use feed::Source;
+pub use mirror::Mirror;
+pub use object::{Condition, Key, Kind, Meta, Record, Stamp, Version, null_as_default};
+pub use scoped::{Reach, Scoped};
+pub use secrets::{Secret, Secrets};
+pub use signals::{Signals, Subscription};

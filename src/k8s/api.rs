@@ -1,0 +1,229 @@
+//! Single requests to an API server, each with a deadline and a span.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{HeaderMap, Method, Request, Response, header};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::json;
+use tokio::{sync::Semaphore, time::timeout};
+use tower::{BoxError, ServiceExt};
+use tracing::{Instrument, field::Empty};
+
+use super::{
+    Failure, Meta,
+    transport::{Http, Transport},
+};
+use crate::{model::text, telemetry};
+
+/// How long any request may take, with its wait for a turn.
+const DEADLINE: Duration = Duration::from_secs(10);
+/// Bounds the connections to one API server.
+const PARALLEL_REQUESTS: usize = 32;
+const MAX_REPLY: usize = 32 << 20;
+
+pub(super) const JSON: &str = "application/json";
+
+/// Whether a write is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Store,
+    DryRun,
+}
+
+impl Mode {
+    fn query(self) -> &'static str {
+        match self {
+            Self::Store => "?fieldManager=infralb",
+            Self::DryRun => "?fieldManager=infralb&dryRun=All",
+        }
+    }
+}
+
+pub struct Written<T> {
+    pub object: T,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct Api(Arc<Shared>);
+
+struct Shared {
+    transport: Transport,
+    turns: Semaphore,
+    server: String,
+}
+
+impl Api {
+    pub fn new(config: kube::Config) -> Result<Self, BoxError> {
+        let url = &config.cluster_url;
+        let server =
+            format!("{}:{}", url.host().unwrap_or_default(), url.port_u16().unwrap_or(443));
+        let turns = Semaphore::new(PARALLEL_REQUESTS);
+        Ok(Self(Arc::new(Shared { transport: Transport::new(config)?, turns, server })))
+    }
+
+    /// Its host and port, for messages.
+    pub fn server(&self) -> &str {
+        &self.0.server
+    }
+
+    /// `None` only on the API server's own word.
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, Failure> {
+        match self.document(path).await {
+            Err(failure) if failure.is_not_found() => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    /// Something that must be there.
+    pub async fn document<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
+        decode(&self.read(path, JSON).await?)
+    }
+
+    pub async fn create<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        object: &impl Serialize,
+        mode: Mode,
+    ) -> Result<Written<T>, Failure> {
+        self.write(Method::POST, path, JSON, encode(object), mode).await
+    }
+
+    /// A JSON merge patch that applies only to the object as `seen` describes it.
+    pub async fn patch<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        seen: &Meta,
+        mut patch: serde_json::Value,
+        mode: Mode,
+    ) -> Result<Written<T>, Failure> {
+        patch["metadata"]["resourceVersion"] = json!(seen.resource_version);
+        self.write(Method::PATCH, path, "application/merge-patch+json", encode(&patch), mode).await
+    }
+
+    /// Deletes the object only if it is still as `seen` describes it.
+    pub async fn delete<T: DeserializeOwned>(&self, path: &str, seen: &Meta) -> Result<T, Failure> {
+        let options =
+            json!({"preconditions": {"uid": seen.uid, "resourceVersion": seen.resource_version}});
+        let request = request(Method::DELETE, path, JSON, JSON, encode(&options))?;
+        decode(&self.exchange(request).await?.1)
+    }
+
+    pub(super) async fn read(&self, path: &str, accept: &'static str) -> Result<Bytes, Failure> {
+        Ok(self.exchange(request(Method::GET, path, accept, JSON, Bytes::new())?).await?.1)
+    }
+
+    /// Starts a watch. The body comes with the connection that carries it.
+    pub(super) async fn open(
+        &self,
+        path: &str,
+        accept: &'static str,
+    ) -> Result<(Incoming, Arc<Http>), Failure> {
+        let request = request(Method::GET, path, accept, JSON, Bytes::new())?;
+        let lane = self.0.transport.lane().map_err(|error| Failure::unreachable(&*error))?;
+        let response = self.in_time(send(&lane, request)).await?;
+        Ok((response.into_body(), lane))
+    }
+
+    async fn write<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        content_type: &'static str,
+        body: Bytes,
+        mode: Mode,
+    ) -> Result<Written<T>, Failure> {
+        let request = request(method, &[path, mode.query()].concat(), JSON, content_type, body)?;
+        let (headers, body) = self.exchange(request).await?;
+        Ok(Written { object: decode(&body)?, warnings: warnings(&headers) })
+    }
+
+    async fn exchange(
+        &self,
+        mut request: Request<Full<Bytes>>,
+    ) -> Result<(HeaderMap, Bytes), Failure> {
+        let span = tracing::debug_span!(
+            "kubernetes",
+            otel.name = %request.method(),
+            otel.kind = "client",
+            url.path = request.uri().path(),
+            server.address = self.server(),
+            http.response.status_code = Empty,
+        );
+        telemetry::trace::inject(&span, request.headers_mut());
+        // Boxed, so that the thousands of futures that might make a request stay small.
+        Box::pin(self.in_time(async {
+            let (head, body) = send(&self.0.transport.requests, request).await?.into_parts();
+            Ok((head.headers, collect(body).await?))
+        }))
+        .instrument(span)
+        .await
+    }
+
+    async fn in_time<T>(
+        &self,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let in_turn = async {
+            let _turn = self.0.turns.acquire().await;
+            work.await
+        };
+        timeout(DEADLINE, in_turn)
+            .await
+            .unwrap_or_else(|_| Err(Failure::Unreachable(format!("no answer within {DEADLINE:?}"))))
+    }
+}
+
+fn request(
+    method: Method,
+    path: &str,
+    accept: &'static str,
+    content_type: &'static str,
+    body: Bytes,
+) -> Result<Request<Full<Bytes>>, Failure> {
+    Request::builder()
+        .method(method)
+        .uri(path)
+        .header(header::ACCEPT, header::HeaderValue::from_static(accept))
+        .header(header::CONTENT_TYPE, header::HeaderValue::from_static(content_type))
+        .header(header::USER_AGENT, concat!("infralb/", env!("CARGO_PKG_VERSION")))
+        .body(Full::new(body))
+        .map_err(|error| Failure::unreachable(&error))
+}
+
+async fn send(http: &Http, request: Request<Full<Bytes>>) -> Result<Response<Incoming>, Failure> {
+    let response =
+        http.clone().oneshot(request).await.map_err(|error| Failure::unreachable(&*error))?;
+    let status = response.status();
+    tracing::Span::current().record("http.response.status_code", status.as_u16());
+    if status.is_success() {
+        return Ok(response);
+    }
+    Err(Failure::of_reply(status.as_u16(), &collect(response.into_body()).await?))
+}
+
+async fn collect(body: Incoming) -> Result<Bytes, Failure> {
+    let body = Limited::new(body, MAX_REPLY).collect().await;
+    Ok(body.map_err(|error| Failure::unreachable(&*error))?.to_bytes())
+}
+
+fn encode(object: &impl Serialize) -> Bytes {
+    serde_json::to_vec(object).expect("objects have only string keys").into()
+}
+
+/// The parser's error is dropped on purpose: it quotes the reply.
+pub(super) fn decode<'a, T: serde::Deserialize<'a>>(body: &'a [u8]) -> Result<T, Failure> {
+    serde_json::from_slice(body).map_err(|_| Failure::Foreign(200))
+}
+
+fn warnings(headers: &HeaderMap) -> Vec<String> {
+    let texts = headers.get_all(header::WARNING).iter().take(8).map(|value| {
+        let value = String::from_utf8_lossy(value.as_bytes());
+        let quoted = value.trim_start_matches("299 - ");
+        text::relay(&serde_json::from_str(quoted).unwrap_or_else(|_| quoted.to_owned()))
+    });
+    texts.collect()
+}

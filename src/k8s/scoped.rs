@@ -1,0 +1,171 @@
+//! Mirrors of one kind, started on demand and as wide as the credentials allow.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use parking_lot::RwLock;
+use tokio::time::{Instant, sleep_until};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Api, Failure, Key, Mirror, Record, Signals, Source};
+
+/// The least time between two starts, however often a watch breaks.
+const RESTART: Duration = Duration::from_millis(200);
+/// How long a refusal is believed.
+const REFUSAL: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// One watch on the cluster, or one for each namespace where that is forbidden.
+    Widest,
+    Namespace,
+}
+
+type Observer<T> = Arc<dyn Fn(&Signals, Option<&T>, Option<&T>) + Send + Sync>;
+
+pub struct Scoped<T> {
+    api: Api,
+    reach: Reach,
+    source: fn(&str) -> Source,
+    signals: Signals,
+    observer: Observer<T>,
+    /// By namespace; the empty one is the cluster.
+    slots: RwLock<HashMap<String, Slot<T>>>,
+}
+
+struct Slot<T> {
+    mirror: Arc<Mirror<T>>,
+    started: Instant,
+    used: AtomicBool,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl<T: Record> Scoped<T> {
+    /// A change to an object wakes the key that `wakes` gives for it; a break wakes its scope.
+    pub fn new(
+        api: &Api,
+        reach: Reach,
+        source: fn(&str) -> Source,
+        signals: &Signals,
+        wakes: fn(Option<&T>, &T) -> Option<Key>,
+    ) -> Self {
+        let observer: Observer<T> = Arc::new(move |signals, old, new| {
+            let key = match (old, new) {
+                (_, Some(new)) => wakes(old, new),
+                (old, None) => old.and_then(|old| wakes(None, old)),
+            };
+            key.inspect(|key| signals.wake(key));
+        });
+        Self {
+            api: api.clone(),
+            reach,
+            source,
+            signals: signals.clone(),
+            observer,
+            slots: RwLock::default(),
+        }
+    }
+
+    /// A live mirror that covers `namespace`, or the whole cluster when that is empty.
+    pub async fn mirror(&self, namespace: &str) -> Result<Arc<Mirror<T>>, Failure> {
+        match self.live(namespace) {
+            Some(mirror) => Ok(mirror),
+            None => Box::pin(self.start(namespace)).await,
+        }
+    }
+
+    /// As [`Self::mirror`], but starts nothing.
+    pub fn live(&self, namespace: &str) -> Option<Arc<Mirror<T>>> {
+        let slots = self.slots.read();
+        let slot = ["", namespace]
+            .iter()
+            .filter_map(|scope| slots.get(*scope))
+            .find(|slot| slot.mirror.is_live())?;
+        slot.used.store(true, Relaxed);
+        Some(slot.mirror.clone())
+    }
+
+    pub fn all_live(&self) -> Vec<Arc<Mirror<T>>> {
+        self.slots
+            .read()
+            .values()
+            .map(|slot| slot.mirror.clone())
+            .filter(|mirror| mirror.is_live())
+            .collect()
+    }
+
+    /// Visits the mirrors that cover `namespace`, including one that is still starting.
+    pub fn each(&self, namespace: &str, visit: impl Fn(&Mirror<T>)) {
+        let slots = self.slots.read();
+        let covering = ["", namespace].into_iter().filter_map(|scope| slots.get(scope));
+        covering
+            .filter(|slot| slot.mirror.failure().is_none())
+            .for_each(|slot| visit(&slot.mirror));
+    }
+
+    /// Stops the mirrors that nobody has used since the last sweep and nobody waits on.
+    pub fn sweep(&self) {
+        self.slots.write().retain(|namespace, slot| {
+            slot.used.swap(false, Relaxed) || self.signals.any_under(&Key::scope(namespace))
+        });
+    }
+
+    async fn start(&self, namespace: &str) -> Result<Arc<Mirror<T>>, Failure> {
+        if self.reach == Reach::Widest {
+            match self.start_in("").await {
+                Err(failure) if failure.is_forbidden() && !namespace.is_empty() => {}
+                result => return result,
+            }
+        }
+        self.start_in(namespace).await
+    }
+
+    async fn start_in(&self, namespace: &str) -> Result<Arc<Mirror<T>>, Failure> {
+        let mirror = {
+            let mut slots = self.slots.write();
+            let slot = slots.get(namespace);
+            let usable = |slot: &&Slot<T>| {
+                slot.mirror.failure().is_none_or(|failure| {
+                    failure.is_forbidden() && slot.started.elapsed() < REFUSAL
+                })
+            };
+            if let Some(slot) = slot.filter(usable) {
+                slot.used.store(true, Relaxed);
+                slot.mirror.clone()
+            } else {
+                let now = Instant::now();
+                let slot =
+                    self.spawn(namespace, slot.map_or(now, |slot| now.max(slot.started + RESTART)));
+                let mirror = slot.mirror.clone();
+                slots.insert(namespace.to_owned(), slot);
+                mirror
+            }
+        };
+        mirror.started().await.map(|()| mirror)
+    }
+
+    fn spawn(&self, namespace: &str, started: Instant) -> Slot<T> {
+        let mirror = Arc::new(Mirror::new());
+        let (api, source, scope) =
+            (self.api.clone(), (self.source)(namespace), Key::scope(namespace));
+        let (followed, signals, observer) =
+            (mirror.clone(), self.signals.clone(), self.observer.clone());
+        let task = tokio::spawn(async move {
+            sleep_until(started).await;
+            let observe = |old: Option<&T>, new: Option<&T>| observer(&signals, old, new);
+            let failure = followed.follow(&api, &source, observe).await;
+            // Only a mirror that was in use leaves anyone to tell.
+            if followed.was_live() {
+                tracing::info!(server = api.server(), ?source, %failure, "a watch broke");
+                signals.wake(&scope);
+            }
+        });
+        Slot { mirror, started, used: AtomicBool::new(true), _task: AbortOnDropHandle::new(task) }
+    }
+}

@@ -1,0 +1,29 @@
+//! Load balancers for Kubernetes clusters that run as VMs.
+//!
+//! The product is the `infralb` command and its gRPC API. This library offers that API's
+//! generated types and client in [`v1`].
+
+mod api;
+mod cli;
+mod controller;
+mod infra;
+mod k8s;
+mod model;
+mod reconcile;
+mod server;
+mod telemetry;
+mod tenant;
+
+pub use api::v1;
+#[doc(hidden)]
+pub use cli::main;
+
+/// The settings of every property test: quick, and the same on each run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(6443),
+        failure_persistence: None,
+        ..proptest::test_runner::Config::default()
+    }
+}

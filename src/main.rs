@@ -1,0 +1,5 @@
+//! The `infralb` command.
+
+fn main() -> std::process::ExitCode {
+    infralb::main()
+}

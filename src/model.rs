@@ -1,0 +1,44 @@
+//! Validated types, naming, errors and findings. Nothing here does I/O.
+
+mod balancer;
+mod error;
+mod finding;
+pub mod flag;
+pub mod name;
+mod request;
+mod spec;
+mod target;
+pub mod text;
+
+use std::collections::BTreeMap;
+
+pub use balancer::{Address, AddressKind, BackendCount, Endpoint, LoadBalancer, State};
+pub use error::{Error, Reason, Result, Violation};
+pub use finding::{Cause, Finding};
+pub use request::{
+    Delete, DeleteOutcome, Deleted, Ensure, EnsureOutcome, Ensured, Get, List, OwnerFilter, Page,
+    ServiceMatch,
+};
+pub use spec::{IpFamily, Port, Protocol, ServiceType, Spec, TrafficPolicy, VmBackends};
+pub use target::{Owner, Place, SecretRef, Target};
+
+/// Labels, annotations or a selector.
+pub type Labels = BTreeMap<String, String>;
+
+/// The prefix of every key that infralb reserves.
+pub const KEY_PREFIX: &str = "infralb.io/";
+
+/// Whether `labels` holds every pair of `wanted`.
+pub fn has_all(labels: &Labels, wanted: &Labels) -> bool {
+    wanted.iter().all(|(key, value)| labels.get(key) == Some(value))
+}
+
+/// Builds a map from borrowed pairs.
+pub fn labels<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Labels {
+    pairs.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
+}
+
+/// Labels in the form that `kubectl -l` and the API's `labelSelector` take.
+pub fn selector_text(labels: &Labels) -> String {
+    labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
+}

@@ -1,0 +1,65 @@
+//! Why a call failed.
+
+use super::Place;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// An error's stable reason.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::EnumString, strum::EnumIter,
+)]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
+pub enum Reason {
+    InvalidField,
+    InfraRejected,
+    ServiceNotFound,
+    NameTaken,
+    SecretNotAllowed,
+    PolicyDenied,
+    CallerForbidden,
+    CallerUnknown,
+    SecretNotFound,
+    KubeconfigInvalid,
+    KubeconfigUnsafe,
+    InfraUnauthorized,
+    InfraForbidden,
+    NamespaceMissing,
+    NamespaceTerminating,
+    ImmutableField,
+    WouldDisrupt,
+    QuotaExceeded,
+    Conflict,
+    InfraUnreachable,
+    Overloaded,
+    WatchEnded,
+}
+
+impl Reason {
+    pub fn error(self, message: impl Into<String>) -> Error {
+        Error { reason: self, message: message.into(), violations: Vec::new(), place: None }
+    }
+}
+
+/// A message that names the object, quotes the source and says what to do.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub reason: Reason,
+    pub message: String,
+    pub violations: Vec<Violation>,
+    /// The Service that the call was about, where that had been worked out.
+    pub place: Option<Box<Place>>,
+}
+
+impl Error {
+    pub fn at(self, place: &Place) -> Self {
+        Self { place: Some(Box::new(place.clone())), ..self }
+    }
+}
+
+/// One bad field of a request.
+#[derive(Clone, Debug)]
+pub struct Violation {
+    pub field: String,
+    pub problem: String,
+}

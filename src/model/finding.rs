@@ -1,0 +1,44 @@
+//! What keeps a load balancer from working, in a call that succeeds.
+
+/// A finding's stable reason.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    strum::IntoStaticStr,
+    strum::EnumString,
+    strum::EnumIter,
+)]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
+pub enum Cause {
+    NoProviderResponse,
+    ProviderWorking,
+    AddressPoolExhausted,
+    NoNodes,
+    ProviderError,
+    NoAddress,
+    NoBackends,
+    BackendsNotReady,
+    BackendsInOtherNamespace,
+    AddressChanged,
+    NodeAddressUnstable,
+    FinalizerPending,
+    NamespaceKept,
+    CannotInspect,
+}
+
+impl Cause {
+    pub fn finding(self, message: impl Into<String>, remedy: impl Into<String>) -> Finding {
+        Finding { cause: self, message: message.into(), remedy: remedy.into() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Finding {
+    pub cause: Cause,
+    pub message: String,
+    pub remedy: String,
+}

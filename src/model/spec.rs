@@ -1,0 +1,101 @@
+//! What a Service is to be. The enums are spelt as Kubernetes spells them.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString};
+
+use super::Labels;
+
+/// A checked spec. `None` and empty mean that the caller does not mention the field.
+#[derive(Clone, Debug, Default)]
+pub struct Spec {
+    pub service_type: Option<ServiceType>,
+    /// Never empty.
+    pub ports: Vec<Port>,
+    pub selector: Labels,
+    pub labels: Labels,
+    pub annotations: Labels,
+    pub class: Option<String>,
+    pub load_balancer_ip: Option<IpAddr>,
+    pub source_ranges: Vec<IpNet>,
+    pub traffic_policy: Option<TrafficPolicy>,
+    pub ip_families: Vec<IpFamily>,
+    pub client_ip_affinity: bool,
+    pub advertise_host: Option<String>,
+    pub vm_backends: Option<VmBackends>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Port {
+    pub name: String,
+    pub protocol: Protocol,
+    pub number: u16,
+    /// `None` in a reply where the Service names its target port.
+    pub target: Option<u16>,
+    pub node: Option<u16>,
+    pub preferred_node: Option<u16>,
+}
+
+/// The VMIs behind a Service. Its JSON is stored on the Service.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct VmBackends {
+    pub selector: Labels,
+    /// `None` takes every VMI that matches.
+    pub names: Option<Vec<String>>,
+    pub interface: String,
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, Display, EnumString,
+)]
+#[strum(ascii_case_insensitive)]
+pub enum ServiceType {
+    LoadBalancer,
+    NodePort,
+    #[default]
+    ClusterIP,
+    /// Only ever read, from a Service that someone else made.
+    ExternalName,
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, Display, EnumString,
+)]
+#[serde(rename_all = "UPPERCASE")]
+#[strum(serialize_all = "UPPERCASE", ascii_case_insensitive)]
+pub enum Protocol {
+    #[default]
+    Tcp,
+    Udp,
+    Sctp,
+}
+
+impl Protocol {
+    /// The name of a port that needs one and was given none.
+    pub fn port_name(self, number: u16) -> String {
+        format!("{self}-{number}").to_ascii_lowercase()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, EnumString)]
+#[strum(ascii_case_insensitive)]
+pub enum TrafficPolicy {
+    Cluster,
+    Local,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, Display, EnumString)]
+#[strum(ascii_case_insensitive)]
+pub enum IpFamily {
+    IPv4,
+    IPv6,
+}
+
+impl IpFamily {
+    /// The family of `host`, unless it is a name.
+    pub fn of(host: &str) -> Option<Self> {
+        host.parse().ok().map(|ip: IpAddr| if ip.is_ipv4() { Self::IPv4 } else { Self::IPv6 })
+    }
+}

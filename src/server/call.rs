@@ -1,0 +1,160 @@
+//! What every handler needs: the caller, its permits, its deadline, and a way to wait.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{
+    sync::OwnedSemaphorePermit,
+    time::{Instant, sleep_until},
+};
+use tonic::Request;
+
+use super::{
+    auth::{Caller, Verb},
+    handlers::Handlers,
+};
+use crate::{
+    infra::Session,
+    model::{Cause, Error, LoadBalancer, Reason, Result, SecretRef, State, Target},
+};
+
+pub struct Call<'a> {
+    handlers: &'a Handlers,
+    pub caller: Arc<Caller>,
+    started: Instant,
+    timeout: Option<Duration>,
+    permits: (Option<Arc<OwnedSemaphorePermit>>, Option<OwnedSemaphorePermit>),
+}
+
+impl<'a> Call<'a> {
+    pub fn parse<Wire, T: TryFrom<Wire, Error = Error>>(
+        handlers: &'a Handlers,
+        request: Request<Wire>,
+    ) -> Result<(Self, T)> {
+        let (metadata, mut extensions, message) = request.into_parts();
+        let call = Self {
+            handlers,
+            caller: extensions.remove().expect("the authentication layer is in front"),
+            started: Instant::now(),
+            timeout: metadata
+                .get("grpc-timeout")
+                .and_then(|value| parse_timeout(value.to_str().ok()?)),
+            permits: (extensions.remove(), None),
+        };
+        Ok((call, message.try_into()?))
+    }
+
+    /// Authorizes the caller, and only then touches a Secret.
+    pub async fn open(
+        &mut self,
+        verb: Verb,
+        home: Option<&str>,
+        secret: Option<&SecretRef>,
+    ) -> Result<Session> {
+        self.caller.require(verb, home.unwrap_or_default()).await?;
+        let session = self.handlers.fleet.open(home, secret).await?;
+        self.permits.1 = Some(session.admit()?);
+        Ok(session)
+    }
+
+    pub async fn open_for(&mut self, verb: Verb, target: &Target) -> Result<Session> {
+        self.open(verb, Some(&target.owner.namespace), target.secret.as_ref()).await
+    }
+
+    /// Follows `balancer` while it stays in its state, for at most `wait` from the call's start.
+    pub async fn outlast(
+        &mut self,
+        session: &Session,
+        target: &Target,
+        mut balancer: LoadBalancer,
+        wait: Duration,
+    ) -> Result<LoadBalancer> {
+        // Early enough for the reply to arrive.
+        let left = self
+            .timeout
+            .map(|timeout| timeout.saturating_sub((timeout / 5).min(Duration::from_secs(1))));
+        let end = self.started + left.map_or(wait, |left| left.min(wait));
+        let _stream = self.handlers.admit_stream()?;
+        self.permits = (None, None);
+        let (mut watcher, state) = (session.watch(target.clone())?, balancer.state);
+        loop {
+            match watcher.look().await {
+                Ok((now, _)) => balancer = now,
+                Err(error) if error.reason == Reason::InfraForbidden => {
+                    let message = format!("infralb cannot wait for a change: {error}");
+                    balancer.findings.push(Cause::CannotInspect.finding(
+                        message,
+                        "Grant `list` and `watch` on `services`, or call again later.",
+                    ));
+                    return Ok(balancer);
+                }
+                Err(error) => return Err(error),
+            }
+            if balancer.state != state {
+                return Ok(balancer);
+            }
+            tokio::select! {
+                () = watcher.changed() => {}
+                () = sleep_until(end) => return Ok(balancer),
+                () = self.handlers.stop.cancelled() => return Ok(balancer),
+            }
+        }
+    }
+
+    /// Waits for a pending load balancer's address.
+    pub async fn await_address(
+        &mut self,
+        session: &Session,
+        target: &Target,
+        balancer: LoadBalancer,
+        wait: Duration,
+    ) -> Result<LoadBalancer> {
+        if balancer.state != State::Pending || wait.is_zero() {
+            return Ok(balancer);
+        }
+        let owner = balancer.owner.clone();
+        let now = Box::pin(self.outlast(session, target, balancer, wait)).await?;
+        if now.state == State::Absent || now.owner != owner {
+            let message = format!(
+                "{} was deleted or changed hands while this call waited for its address. Call again.",
+                now.place
+            );
+            return Err(Reason::ServiceNotFound.error(message).at(&now.place));
+        }
+        Ok(now)
+    }
+}
+
+/// Borrowed credentials can reach a namespace that several owners share. There, a caller sees
+/// another namespace's load balancer only with permission for that namespace.
+pub async fn require_visible(
+    caller: &Caller,
+    session: &Session,
+    target: &Target,
+    balancer: &LoadBalancer,
+) -> Result<()> {
+    let others = balancer
+        .owner
+        .as_ref()
+        .filter(|owner| session.is_borrowed() && owner.namespace != target.owner.namespace);
+    match others {
+        Some(owner) if !caller.may(Verb::Get, &owner.namespace).await? => Err(Reason::CallerForbidden.error(format!(
+            "{} belongs to an owner in another namespace, where {} may not get load balancers. Use another name.",
+            balancer.place, caller.name
+        ))),
+        _ => Ok(()),
+    }
+}
+
+fn parse_timeout(header: &str) -> Option<Duration> {
+    let (count, unit) = header.split_at_checked(header.len().checked_sub(1)?)?;
+    let unit = match unit {
+        "H" => Duration::from_hours(1),
+        "M" => Duration::from_mins(1),
+        "S" => Duration::from_secs(1),
+        "m" => Duration::from_millis(1),
+        "u" => Duration::from_micros(1),
+        "n" => Duration::from_nanos(1),
+        _ => return None,
+    };
+    unit.checked_mul(count.parse().ok()?)
+}

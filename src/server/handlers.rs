@@ -1,0 +1,165 @@
+//! The five calls: parse, authorize, call, convert.
+
+use std::sync::Arc;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Status};
+
+use super::{
+    auth::{Authenticator, Verb},
+    call::{Call, require_visible},
+    stream::{self, Updates},
+};
+use crate::{
+    api::v1::{self, load_balancer_service_server::LoadBalancerService},
+    infra::{Fleet, Session},
+    model::{Delete, Ensure, Error, Get, List, Reason, Result, State, Target},
+};
+
+type Reply<T> = Result<Response<T>, Status>;
+
+pub struct Handlers {
+    pub fleet: Arc<Fleet>,
+    pub authenticator: Arc<Authenticator>,
+    pub streams: Arc<Semaphore>,
+    pub stop: CancellationToken,
+}
+
+impl Handlers {
+    pub fn admit_stream(&self) -> Result<OwnedSemaphorePermit> {
+        self.streams.clone().try_acquire_owned().map_err(|_| {
+            Reason::Overloaded.error("the server has as many watches and waits as --max-streams allows. Try again later, raise it, or add a replica.")
+        })
+    }
+}
+
+#[tonic::async_trait]
+impl LoadBalancerService for Handlers {
+    async fn ensure_load_balancer(
+        &self,
+        request: Request<v1::EnsureLoadBalancerRequest>,
+    ) -> Reply<v1::EnsureLoadBalancerResponse> {
+        let (mut call, request): (_, Ensure) = Call::parse(self, request)?;
+        if request.adopt.is_some() {
+            call.caller.require(Verb::Adopt, &request.target.owner.namespace).await?;
+        }
+        let session = call.open_for(Verb::Update, &request.target).await?;
+        let request = session.police(request)?;
+        let mut ensured = ensure(&call, &session, &request).await?;
+        if !request.dry_run && !request.wait.is_zero() {
+            if ensured.balancer.state == State::Deleting {
+                ensured.balancer = Box::pin(call.outlast(
+                    &session,
+                    &request.target,
+                    ensured.balancer,
+                    request.wait,
+                ))
+                .await?;
+                if ensured.balancer.state != State::Deleting {
+                    ensured = Box::pin(ensure(&call, &session, &request)).await?;
+                }
+            }
+            ensured.balancer = call
+                .await_address(&session, &request.target, ensured.balancer, request.wait)
+                .await?;
+        }
+        Ok(Response::new(ensured.into()))
+    }
+
+    async fn delete_load_balancer(
+        &self,
+        request: Request<v1::DeleteLoadBalancerRequest>,
+    ) -> Reply<v1::DeleteLoadBalancerResponse> {
+        let (mut call, request): (_, Delete) = Call::parse(self, request)?;
+        if request.adopt.is_some() {
+            call.caller.require(Verb::Adopt, &request.target.owner.namespace).await?;
+        }
+        let session = call.open_for(Verb::Delete, &request.target).await?;
+        let (mut deleted, held) = session.delete(request.clone(), &call.caller.name).await?;
+        if let Some(held) = held.filter(|_| !request.wait.is_zero()) {
+            let now = call.outlast(&session, &request.target, held, request.wait).await?;
+            if now.state == State::Deleting {
+                deleted.findings = now.findings;
+            } else {
+                // The Service is gone, and perhaps made again, so only its namespace is left to do.
+                deleted = session.finish_delete(&request, &call.caller.name).await?;
+            }
+        }
+        Ok(Response::new(deleted.into()))
+    }
+
+    async fn get_endpoint(
+        &self,
+        request: Request<v1::GetEndpointRequest>,
+    ) -> Reply<v1::GetEndpointResponse> {
+        let (mut call, request): (_, Get) = Call::parse(self, request)?;
+        let session = call.open_for(Verb::Get, &request.target).await?;
+        let mut balancer = session.get(&request).await?;
+        require_visible(&call.caller, &session, &request.target, &balancer).await?;
+        if balancer.state == State::Pending && !request.wait.is_zero() {
+            balancer =
+                call.await_address(&session, &request.target, balancer, request.wait).await?;
+            if request.explain || request.published.is_some() {
+                balancer = Box::pin(session.get(&request)).await?;
+                require_visible(&call.caller, &session, &request.target, &balancer).await?;
+            }
+        }
+        Ok(Response::new(v1::GetEndpointResponse { load_balancer: Some(balancer.into()) }))
+    }
+
+    type WatchEndpointStream = Updates;
+
+    async fn watch_endpoint(&self, request: Request<v1::WatchEndpointRequest>) -> Reply<Updates> {
+        let (mut call, target): (_, Target) = Call::parse(self, request)?;
+        let session = call.open_for(Verb::Watch, &target).await?;
+        Ok(Response::new(stream::open(self, call.caller.clone(), session.watch(target)?).await?))
+    }
+
+    async fn list_load_balancers(
+        &self,
+        request: Request<v1::ListLoadBalancersRequest>,
+    ) -> Reply<v1::ListLoadBalancersResponse> {
+        let (mut call, request): (_, List) = Call::parse(self, request)?;
+        let session = call
+            .open(Verb::List, request.owner.namespace.as_deref(), request.secret.as_ref())
+            .await?;
+        Ok(Response::new(session.list(&request).await?.into()))
+    }
+}
+
+async fn ensure(
+    call: &Call<'_>,
+    session: &Session,
+    request: &Arc<Ensure>,
+) -> Result<crate::model::Ensured> {
+    match session.ensure(request, &call.caller.name).await {
+        Err(taken) if taken.reason == Reason::NameTaken && session.is_borrowed() => {
+            Err(Box::pin(veil(call, session, &request.target, taken)).await)
+        }
+        result => result,
+    }
+}
+
+/// Keeps the holder's name out of `taken` unless the caller could read it anyway.
+async fn veil(call: &Call<'_>, session: &Session, target: &Target, taken: Error) -> Error {
+    let request = Get {
+        target: target.clone(),
+        wait: std::time::Duration::ZERO,
+        explain: false,
+        published: None,
+    };
+    let visible = async {
+        require_visible(&call.caller, session, target, &session.get(&request).await?).await
+    };
+    match visible.await {
+        Ok(()) => taken,
+        Err(hidden) if hidden.reason == Reason::CallerForbidden => {
+            Error { message: hidden.message, ..taken }
+        }
+        Err(gone) if gone.reason == Reason::ServiceNotFound => {
+            Error { reason: Reason::Conflict, ..gone }
+        }
+        Err(other) => other,
+    }
+}

@@ -1,0 +1,94 @@
+//! The stream of `WatchEndpoint`. It looks only when the reader asks, so a slow one skips to the newest.
+
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+};
+
+use futures::{StreamExt, future::OptionFuture, stream::BoxStream};
+use tokio::{sync::OwnedSemaphorePermit, time::sleep};
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+
+use super::{
+    auth::{Authenticator, Caller, Verb},
+    call::require_visible,
+    handlers::Handlers,
+};
+use crate::{
+    api::v1,
+    infra::Watcher,
+    model::{LoadBalancer, Reason, Result},
+    telemetry::metrics::METRICS,
+};
+
+pub type Updates = BoxStream<'static, Result<v1::WatchEndpointResponse, Status>>;
+
+struct Stream {
+    watcher: Watcher,
+    caller: Arc<Caller>,
+    authenticator: Arc<Authenticator>,
+    stop: CancellationToken,
+    /// A hash of the last message, and of its Service's version.
+    sent: Option<u64>,
+    _permit: OwnedSemaphorePermit,
+}
+
+/// Fails, rather than opening, if not even the first state can be had.
+pub async fn open(handlers: &Handlers, caller: Arc<Caller>, watcher: Watcher) -> Result<Updates> {
+    let (authenticator, stop) = (handlers.authenticator.clone(), handlers.stop.clone());
+    let mut stream = Box::new(Stream {
+        _permit: handlers.admit_stream()?,
+        watcher,
+        caller,
+        authenticator,
+        stop,
+        sent: None,
+    });
+    METRICS.streams.inc();
+    let first = stream.news().await?.map(Ok);
+    let rest = futures::stream::unfold(Some(stream), async |stream| {
+        let mut stream = stream?;
+        let next = stream.next().await;
+        let stream = next.is_ok().then_some(stream);
+        Some((next, stream))
+    });
+    let messages = futures::stream::iter(first).chain(rest);
+    Ok(messages
+        .map(|next| Ok(v1::WatchEndpointResponse { load_balancer: Some((*next?).into()) }))
+        .boxed())
+}
+
+impl Stream {
+    async fn next(&mut self) -> Result<Box<LoadBalancer>> {
+        loop {
+            tokio::select! {
+                () = self.watcher.changed() => {}
+                Some(()) = OptionFuture::from(self.authenticator.period().map(sleep)) => {}
+                () = self.stop.cancelled() => return Err(Reason::WatchEnded.error("the server is shutting down. Call again.")),
+            }
+            if let Some(balancer) = Box::pin(self.news()).await? {
+                return Ok(balancer);
+            }
+        }
+    }
+
+    /// The state, unless it is the one that was sent last.
+    async fn news(&mut self) -> Result<Option<Box<LoadBalancer>>> {
+        self.caller = self.authenticator.again(&self.caller).await?;
+        self.caller.require(Verb::Watch, &self.watcher.target().owner.namespace).await?;
+        let state = self.watcher.look().await?;
+        require_visible(&self.caller, self.watcher.session(), self.watcher.target(), &state.0)
+            .await?;
+        let mut hasher = DefaultHasher::new();
+        state.hash(&mut hasher);
+        let hash = Some(hasher.finish());
+        Ok((std::mem::replace(&mut self.sent, hash) != hash).then(|| Box::new(state.0)))
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        METRICS.streams.dec();
+    }
+}

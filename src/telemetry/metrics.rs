@@ -1,0 +1,83 @@
+//! Prometheus metrics. Every label's value comes from a fixed set.
+
+use std::sync::LazyLock;
+
+use prometheus_client::{
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+
+type Labels<const N: usize> = [(&'static str, &'static str); N];
+
+pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
+
+pub struct Metrics {
+    pub calls: Family<Labels<3>, Counter>,
+    pub call_seconds: Family<Labels<1>, Histogram>,
+    pub load_balancers: Family<Labels<1>, Gauge>,
+    pub time_to_address: Histogram,
+    pub streams: Gauge,
+    pub clusters: Gauge,
+    pub reconciles: Family<Labels<2>, Counter>,
+    pub leader: Gauge,
+}
+
+impl Metrics {
+    fn new() -> Self {
+        Self {
+            calls: Family::default(),
+            call_seconds: Family::new_with_constructor(|| {
+                Histogram::new(exponential_buckets(0.000_25, 4.0, 9))
+            }),
+            load_balancers: Family::default(),
+            time_to_address: Histogram::new(exponential_buckets(1.0, 2.0, 12)),
+            streams: Gauge::default(),
+            clusters: Gauge::default(),
+            reconciles: Family::default(),
+            leader: Gauge::default(),
+        }
+    }
+
+    pub fn of_server(&self) -> Registry {
+        let mut registry = Registry::with_prefix("infralb");
+        registry.register("calls", "Calls by method, code and reason", self.calls.clone());
+        registry.register(
+            "call_duration_seconds",
+            "Time to a call's first answer, with its wait",
+            self.call_seconds.clone(),
+        );
+        registry.register(
+            "load_balancers",
+            "Load balancers that this replica watches, by state",
+            self.load_balancers.clone(),
+        );
+        registry.register(
+            "time_to_address_seconds",
+            "From a Service's creation to its first ingress",
+            self.time_to_address.clone(),
+        );
+        registry.register("streams", "Open WatchEndpoint streams", self.streams.clone());
+        registry.register(
+            "cached_clusters",
+            "Sets of infra credentials that have a client",
+            self.clusters.clone(),
+        );
+        registry
+    }
+
+    pub fn of_controller(&self) -> Registry {
+        let mut registry = Registry::with_prefix("infralb");
+        registry.register("reconciles", "Reconciles by kind and result", self.reconciles.clone());
+        registry.register(
+            "leader",
+            "1 while this process acts, 0 while it stands by",
+            self.leader.clone(),
+        );
+        registry
+    }
+}

@@ -1,0 +1,125 @@
+//! Finds the Nodes that will never match their Machine: observations → problems.
+
+use std::{sync::Arc, time::Duration};
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::objects::{Machine, Node};
+use crate::model::text::{quote, some_of};
+
+/// How long a new Node may wait for its cloud controller.
+const INITIALIZATION: Duration = Duration::from_mins(2);
+const MAX_PROVIDER_ID: usize = 512;
+
+pub struct Mismatch {
+    pub machine: Arc<Machine>,
+    pub kubevirt_machine: Arc<Machine>,
+    pub node_id: String,
+}
+
+/// The Machines without a node whose Node is there, under their name, with another ID.
+pub fn mismatches(
+    machines: &[Arc<Machine>],
+    kubevirt_machines: &[Arc<Machine>],
+    nodes: &[Arc<Node>],
+) -> Vec<Mismatch> {
+    let mismatch = |machine: &Arc<Machine>| {
+        let kubevirt_machine =
+            kubevirt_machines.iter().find(|found| found.meta.name == machine.infrastructure)?;
+        let node_id =
+            &nodes.iter().find(|node| node.name == machine.infrastructure)?.facts.provider_id;
+        let differs = !node_id.is_empty() && *node_id != expected_id(kubevirt_machine);
+        differs.then(|| Mismatch {
+            machine: machine.clone(),
+            kubevirt_machine: kubevirt_machine.clone(),
+            node_id: node_id.clone(),
+        })
+    };
+    machines
+        .iter()
+        .filter(|machine| !machine.has_node && !machine.meta.is_deleting())
+        .filter_map(mismatch)
+        .collect()
+}
+
+fn expected_id(machine: &Machine) -> String {
+    if machine.provider_id.is_empty() {
+        format!("kubevirt://{}", machine.meta.name)
+    } else {
+        machine.provider_id.clone()
+    }
+}
+
+impl Mismatch {
+    /// The tenant chose the ID, so it must look like one, and be no other machine's.
+    pub fn is_repairable(&self, kubevirt_machines: &[Arc<Machine>]) -> bool {
+        let id = &self.node_id;
+        id.len() <= MAX_PROVIDER_ID
+            && id.contains("://")
+            && id.bytes().all(|byte| byte.is_ascii_graphic())
+            && kubevirt_machines.iter().all(|other| expected_id(other) != *id)
+    }
+
+    pub fn message(&self, repaired: bool) -> String {
+        let prevention = match self.node_id.split_once("://") {
+            Some(("k3s", _)) => "start k3s with --disable-cloud-controller",
+            Some(("rke2", _)) => {
+                "add cloudController to spec.serverConfig.disableComponents.kubernetesComponents of the RKE2ControlPlane"
+            }
+            _ => "turn off the cloud controller or the kubelet's --provider-id that sets it",
+        };
+        let outcome = if repaired {
+            "The Node's ID was copied to the KubevirtMachine."
+        } else {
+            "The Machine will stay Provisioned. To repair it, set infralb.io/repair-provider-id: \"true\" on the KubevirtCluster."
+        };
+        format!(
+            "The Node {} has the providerID {}, but the Machine {} expects {}. {outcome} To prevent this, {prevention}.",
+            self.kubevirt_machine.meta.name,
+            quote(&self.node_id),
+            self.machine.meta.name,
+            quote(&expected_id(&self.kubevirt_machine)),
+        )
+    }
+}
+
+/// The message about Nodes that have waited too long, and when the next one will have.
+pub fn uninitialized(nodes: &[Arc<Node>], now: Timestamp) -> (Option<String>, Option<Duration>) {
+    let left = |node: &Node| {
+        let age = Duration::try_from(now.duration_since(node.facts.uninitialized_since?))
+            .unwrap_or_default();
+        Some(INITIALIZATION.saturating_sub(age))
+    };
+    let stuck: Vec<_> = nodes
+        .iter()
+        .filter(|node| left(node) == Some(Duration::ZERO))
+        .map(|node| quote(&node.name))
+        .collect();
+    let message = (!stuck.is_empty()).then(|| {
+        format!(
+            "The Node {} still has the taint node.cloudprovider.kubernetes.io/uninitialized, so no pod runs on it. Run cloud-provider-kubevirt's node controller, or remove cloud-provider=external from the kubelet's arguments.",
+            some_of(&stuck)
+        )
+    });
+    (message, nodes.iter().filter_map(|node| left(node)).filter(|left| !left.is_zero()).min())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_tainted_node_is_reported_only_once_it_has_had_time() {
+        let taint = json!({"key": "node.cloudprovider.kubernetes.io/uninitialized"});
+        let node = json!({"metadata": {"name": "vm-1", "creationTimestamp": "2026-01-01T00:00:00Z"}, "spec": {"taints": [taint]}});
+        let nodes = [serde_json::from_value(node).unwrap()];
+        assert_eq!(
+            uninitialized(&nodes, "2026-01-01T00:01:30Z".parse().unwrap()),
+            (None, Some(Duration::from_secs(30)))
+        );
+        let (message, next) = uninitialized(&nodes, "2026-01-01T00:02:00Z".parse().unwrap());
+        assert!(message.unwrap().contains("vm-1") && next.is_none());
+    }
+}

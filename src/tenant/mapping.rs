@@ -1,0 +1,225 @@
+//! A tenant's Service → the request, and the reply → its ingress.
+
+use wildmatch::WildMatchPattern;
+
+use super::{
+    Rules,
+    objects::{Ingress, Service},
+};
+use crate::{
+    api::v1,
+    model::{
+        AddressKind, IpFamily, KEY_PREFIX, Labels, ServiceType, TrafficPolicy, labels, name,
+        text::some_of,
+    },
+    reconcile::clusters::{CLUSTER_NAME, ROLE},
+};
+
+const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
+
+/// One tenant cluster, and where its load balancers are.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tenant {
+    pub owner: v1::Owner,
+    pub cluster: String,
+    pub namespace: String,
+    pub secret: Option<v1::SecretRef>,
+    /// Set where the VMs are reached on a network other than the pods'.
+    pub interface: Option<String>,
+}
+
+/// cloud-provider-kubevirt's name for the infra Service.
+pub fn infra_name(service: &Service) -> String {
+    "a".chars().chain(service.meta.uid.chars().filter(|c| *c != '-')).take(32).collect()
+}
+
+pub fn is_local(service: &Service) -> bool {
+    service.spec.external_traffic_policy == Some(TrafficPolicy::Local)
+}
+
+impl Rules {
+    /// Whether it is this controller's, whatever its type is now.
+    pub(super) fn has_class(&self, service: &Service) -> bool {
+        service.spec.load_balancer_class.is_none() || service.spec.load_balancer_class == self.class
+    }
+
+    pub(super) fn serves(&self, service: &Service) -> bool {
+        service.spec.service_type == ServiceType::LoadBalancer
+            && !service.meta.is_deleting()
+            && self.has_class(service)
+    }
+
+    fn passes(&self, key: &str) -> bool {
+        !key.to_ascii_lowercase().starts_with(KEY_PREFIX)
+            && self
+                .pass_annotation
+                .iter()
+                .any(|pattern| WildMatchPattern::<'*', '\0'>::new(pattern.trim()).matches(key))
+    }
+
+    /// What the Service asks for that does not cross, in words for its tenant.
+    pub(super) fn held_back(&self, service: &Service) -> Option<String> {
+        // These say nothing to a load balancer, and are on almost every Service.
+        let bookkeeping = |key: &str| {
+            key == SOURCE_RANGES
+                || ["kubectl.kubernetes.io/", "meta.helm.sh/"]
+                    .iter()
+                    .any(|prefix| key.starts_with(prefix))
+        };
+        let keys: Vec<_> = service
+            .meta
+            .annotations
+            .keys()
+            .filter(|key| !self.passes(key) && !bookkeeping(key))
+            .collect();
+        let held: Vec<_> = [
+            (!keys.is_empty()).then(|| format!("the annotations {}", some_of(&keys))),
+            (!service.spec.load_balancer_ip.is_empty() && !self.pass_load_balancer_ip)
+                .then(|| "loadBalancerIP".into()),
+            (!service.spec.external_ips.is_empty()).then(|| "externalIPs".into()),
+        ]
+        .into_iter()
+        .flatten()
+        .collect();
+        (!held.is_empty()).then(|| format!("The load balancer is made without {}, which this platform does not pass on. Ask its operator if you need that.", held.join(" and ")))
+    }
+}
+
+impl Tenant {
+    pub fn target(&self, name: String) -> v1::LoadBalancerRef {
+        v1::LoadBalancerRef {
+            owner: Some(self.owner.clone()),
+            name,
+            namespace: self.namespace.clone(),
+            kubeconfig_secret: self.secret.clone(),
+        }
+    }
+
+    pub fn list(&self) -> v1::ListLoadBalancersRequest {
+        v1::ListLoadBalancersRequest {
+            owner: Some(self.owner.clone()),
+            namespace: self.namespace.clone(),
+            kubeconfig_secret: self.secret.clone(),
+            ..Default::default()
+        }
+    }
+
+    /// The labels by which cloud-provider-kubevirt's Service for `service` is known.
+    pub fn marks(&self, service: &Service) -> v1::ServiceMatch {
+        let labels = labels([
+            ("cluster.x-k8s.io/tenant-service-name", service.meta.name.as_str()),
+            ("cluster.x-k8s.io/tenant-service-namespace", &service.meta.namespace),
+            (CLUSTER_NAME, &self.cluster),
+        ]);
+        v1::ServiceMatch { labels, selector: Labels::new() }
+    }
+
+    /// `ready_nodes` have a ready pod of the Service. The error says why it cannot be served.
+    pub fn ensure(
+        &self,
+        rules: &Rules,
+        service: &Service,
+        ready_nodes: Vec<String>,
+    ) -> Result<v1::EnsureLoadBalancerRequest, String> {
+        let spec = &service.spec;
+        if let Some(port) = spec.ports.iter().find(|port| port.node_port == 0) {
+            return Err(format!(
+                "Port {} has no node port, and the load balancer reaches this cluster through node ports. Set allocateLoadBalancerNodePorts: true.",
+                port.port
+            ));
+        }
+        let ports = spec.ports.iter().map(|port| v1::Port {
+            name: port.name.clone(),
+            protocol: port.protocol.into(),
+            port: port.port,
+            target_port: port.node_port,
+            ..Default::default()
+        });
+        let interface = self.interface.clone().unwrap_or_default();
+        // The selector also confines the names, which the tenant chose, to its own VMs.
+        let (selector, vm_backends) = if is_local(service) {
+            let names =
+                ready_nodes.into_iter().filter(|node| (name::OBJECT_NAME.holds)(node)).collect();
+            (
+                labels([(CLUSTER_NAME, self.cluster.as_str())]),
+                Some(v1::VmBackends { names, all: false, interface }),
+            )
+        } else {
+            let workers = labels([(CLUSTER_NAME, self.cluster.as_str()), (ROLE, "worker")]);
+            (
+                workers,
+                self.interface.is_some().then(|| v1::VmBackends {
+                    names: Vec::new(),
+                    all: true,
+                    interface,
+                }),
+            )
+        };
+        let annotated = service
+            .meta
+            .annotation(SOURCE_RANGES)
+            .unwrap_or_default()
+            .split(',')
+            .filter(|range| !range.trim().is_empty());
+        let source_ranges = if spec.load_balancer_source_ranges.is_empty() {
+            annotated.map(Into::into).collect()
+        } else {
+            spec.load_balancer_source_ranges.clone()
+        };
+        let marks = self.marks(service);
+        Ok(v1::EnsureLoadBalancerRequest {
+            r#ref: Some(self.target(infra_name(service))),
+            spec: Some(v1::LoadBalancerSpec {
+                r#type: ServiceType::LoadBalancer.into(),
+                ports: ports.collect(),
+                selector,
+                labels: marks.labels.clone(),
+                annotations: service
+                    .meta
+                    .annotations
+                    .clone()
+                    .into_iter()
+                    .filter(|(key, _)| rules.passes(key))
+                    .collect(),
+                load_balancer_ip: if rules.pass_load_balancer_ip {
+                    spec.load_balancer_ip.clone()
+                } else {
+                    String::new()
+                },
+                source_ranges,
+                external_traffic_policy: spec.external_traffic_policy.map_or(0, Into::into),
+                ip_families: spec.ip_families.iter().map(|&family| family.into()).collect(),
+                client_ip_affinity: spec.session_affinity == "ClientIP",
+                vm_backends,
+                ..Default::default()
+            }),
+            adopt: true,
+            adopt_if: Some(marks),
+            ..Default::default()
+        })
+    }
+}
+
+pub fn ingress(balancer: &v1::LoadBalancer) -> Vec<Ingress> {
+    let hosts = balancer
+        .known_addresses()
+        .filter(|address| address.kind == AddressKind::Ingress)
+        .map(|address| address.endpoint.host);
+    let entry = |host: String| match IpFamily::of(&host) {
+        Some(_) => Ingress { ip: host, ..Ingress::default() },
+        None => Ingress { hostname: host, ..Ingress::default() },
+    };
+    hosts.map(entry).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_infra_name_matches_the_stored_format() {
+        let mut service = Service::default();
+        service.meta.uid = "745dceb5-0000-47ea-a64a-ef73003cb857".into();
+        assert_eq!(infra_name(&service), "a745dceb5000047eaa64aef73003cb85");
+    }
+}

@@ -1,0 +1,82 @@
+//! What a tenant may be told. It learns nothing of its neighbours or of the infra cluster's inside.
+
+use std::sync::LazyLock;
+
+use regex_lite::{Captures, Regex};
+
+use crate::{
+    api::{status::CallError, v1},
+    model::{Reason, name::DNS_LABEL},
+    reconcile::Cause,
+};
+
+/// URLs, `namespace/name` pairs and their like, other tenants' Services, and addresses.
+static IDENTIFYING: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(concat!(
+        r#"\w+://[^\s"]+|[\w.-]+(?:/[\w.-]*\w)+|\ba[0-9a-f]{31}\b|\b[a-z0-9][a-z0-9-]*-lb\b"#,
+        r"|\b\d{1,3}(?:\.\d{1,3}){3}\b|(?:\b[0-9a-fA-F]{1,4})?(?::[0-9a-fA-F]{0,4}){2,7}\b"
+    ))
+    .expect("the pattern is constant and tested")
+});
+
+/// A provider's words, without whatever could name another's object. `own` is the tenant's text.
+fn veil(text: &str, own: &[&str]) -> String {
+    let replace = |found: &Captures| {
+        let found = &found[0];
+        // An annotation's key has a domain before its slash, which no namespace can be.
+        let is_key = found.split_once('/').is_some_and(|(prefix, name)| {
+            prefix.contains('.')
+                && prefix.ends_with(char::is_alphabetic)
+                && !(DNS_LABEL.holds)(prefix)
+                && !name.contains('/')
+        });
+        if is_key || own.contains(&found) { found.to_owned() } else { "[hidden]".to_owned() }
+    };
+    IDENTIFYING.replace_all(text, replace).into_owned()
+}
+
+/// The state of `balancer`, for its tenant. `asked` is the address that the tenant asked for.
+pub fn of_balancer(mut balancer: v1::LoadBalancer, asked: &str) -> Cause {
+    let place = format!("{}/{}", balancer.namespace(), balancer.service_name);
+    for finding in &mut balancer.findings {
+        let message = finding.message.replace(&format!("Service {place}"), "The load balancer");
+        finding.message = veil(&message, &[asked]);
+        finding.remedy = format!("For the platform's operator: {}", finding.remedy);
+    }
+    let cause = Cause::of_balancer(&balancer);
+    Cause {
+        message: cause.message.replace(&format!("Service {place}"), "The load balancer"),
+        ..cause
+    }
+}
+
+/// An error about the tenant's own Service is passed on. Of any other it learns only the reason.
+pub fn of_error(error: &CallError) -> Cause {
+    let cause = Cause::of_error(error);
+    let own_doing = [Reason::InvalidField, Reason::InfraRejected, Reason::ImmutableField]
+        .into_iter()
+        .any(|reason| error.is(reason));
+    let message = if own_doing {
+        veil(&cause.message, &[])
+    } else {
+        "The platform cannot provide this load balancer now. Its operator finds the cause in the Events of this cluster's KubevirtCluster.".into()
+    };
+    Cause { message, ..cause }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn neighbours_are_hidden_and_the_cause_is_kept() {
+        let said = "can't change sharing key for \"vms/a745dceb5000047eaa64aef73003cb85\", address 192.0.2.7 also in use by \
+            vms/bank-lb,a000dceb5000047eaa64aef73003cb85 at 2001:db8::7 or 10.0.0.0/8 via https://cloud.test/x; wanted 192.0.2.9";
+        assert_eq!(
+            veil(said, &["192.0.2.9"]),
+            "can't change sharing key for \"[hidden]\", address [hidden] also in use by [hidden],[hidden] at [hidden] or [hidden] via [hidden] wanted 192.0.2.9"
+        );
+        let hetzner = "neither load-balancer.hetzner.cloud/location nor load-balancer.hetzner.cloud/network-zone set";
+        assert_eq!(veil(hetzner, &[]), hetzner);
+    }
+}

@@ -1,0 +1,27 @@
+//! Real Kubernetes control planes on loopback, for infralb's tests, demo and benchmark.
+//!
+//! A helper panics when it fails, with the cause: that is what each of its callers would do.
+
+pub mod crds;
+pub mod fixtures;
+mod infralb;
+mod kube;
+mod pki;
+mod plane;
+mod process;
+mod provider;
+mod proxy;
+mod tools;
+mod wait;
+
+pub use self::{
+    infralb::Daemon,
+    kube::{Kube, documents, path},
+    pki::{Authority, Identity},
+    plane::{ControlPlane, Setup},
+    process::{Process, Scratch, free_port},
+    provider::StandIn,
+    proxy::{Link, Proxy},
+    tools::tool,
+    wait::{eventually, until},
+};

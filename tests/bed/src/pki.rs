@@ -1,0 +1,48 @@
+//! Throwaway certificates.
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+
+/// A certificate authority.
+pub struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+/// A certificate and its key, in PEM.
+pub struct Identity {
+    /// The certificate.
+    pub cert: String,
+    /// Its private key.
+    pub key: String,
+}
+
+impl Default for Authority {
+    fn default() -> Self {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params
+            .distinguished_name
+            .push(DnType::CommonName, format!("test bed CA {}", fastrand::u32(..)));
+        Self(
+            CertifiedIssuer::self_signed(params, KeyPair::generate().expect("a key"))
+                .expect("a CA"),
+        )
+    }
+}
+
+impl Authority {
+    /// Its own certificate, in PEM.
+    pub fn pem(&self) -> String {
+        self.0.pem()
+    }
+
+    /// A certificate that serves loopback, and that names `user` in `group` as a client.
+    pub fn issue(&self, user: &str, group: &str) -> Identity {
+        let mut params =
+            CertificateParams::new(["localhost".into(), "127.0.0.1".into()]).expect("valid names");
+        params.distinguished_name.push(DnType::CommonName, user);
+        params.distinguished_name.push(DnType::OrganizationName, group);
+        let key = KeyPair::generate().expect("a key");
+        Identity {
+            cert: params.signed_by(&key, &self.0).expect("a certificate").pem(),
+            key: key.serialize_pem(),
+        }
+    }
+}
