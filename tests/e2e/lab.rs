@@ -1,0 +1,365 @@
+//! What the tests share: two control planes, and for each test a namespace and a server.
+
+use std::{process::Command, sync::LazyLock};
+
+use infralb::v1::{self, load_balancer_service_client::LoadBalancerServiceClient};
+use serde_json::{Value, json};
+use testbed::{
+    ControlPlane, Daemon, Kube, Proxy, Setup, crds, documents,
+    fixtures::{condition, secret_data, text},
+    path,
+};
+use tonic::{Code, Status, transport::Channel};
+use tonic_types::StatusExt;
+
+pub const INFRALB: &str = env!("CARGO_BIN_EXE_infralb");
+pub const NODE_IP: &str = "192.0.2.200";
+
+pub type Rpc = LoadBalancerServiceClient<Channel>;
+
+pub static MANAGEMENT: LazyLock<ControlPlane> =
+    LazyLock::new(|| shared(false, async |kube| crds::install_usual(&kube).await));
+pub static INFRA: LazyLock<ControlPlane> = LazyLock::new(|| {
+    shared(true, async |kube| {
+        crds::install(&kube, &[crds::vmi()]).await;
+        kube.node("host", &[("InternalIP", NODE_IP), ("InternalIP", "2001:db8::200")]).await;
+    })
+});
+
+/// On a thread of its own, since it outlives the runtime of the test that needs it first.
+pub fn shared(controllers: bool, prepare: impl AsyncFnOnce(Kube) + Send + 'static) -> ControlPlane {
+    let start = async move || {
+        let plane =
+            ControlPlane::start(Setup { controllers, audit: true, ..Setup::default() }).await;
+        prepare(plane.kube()).await;
+        plane
+    };
+    std::thread::spawn(move || tokio::runtime::Runtime::new().unwrap().block_on(start()))
+        .join()
+        .unwrap()
+}
+
+pub struct Lab {
+    /// The test's namespace in the management cluster, and the default one of its Secret `infra`.
+    pub ns: &'static str,
+    pub management: Kube,
+    pub infra: Kube,
+    pub server: Daemon,
+    pub rpc: Rpc,
+    kubeconfig: String,
+}
+
+impl Lab {
+    pub async fn new(ns: &'static str) -> Self {
+        Self::with_flags(ns, "").await
+    }
+
+    pub async fn with_flags(ns: &'static str, flags: &str) -> Self {
+        Self::on(&MANAGEMENT, &INFRA, ns, flags).await
+    }
+
+    pub async fn on(
+        management: &ControlPlane,
+        infra: &ControlPlane,
+        ns: &'static str,
+        flags: &str,
+    ) -> Self {
+        let (kube, kubeconfig) = (management.kube(), management.kubeconfig());
+        kube.namespace(ns).await;
+        kube.secret(ns, "infra", &[("kubeconfig", &infra.admin_config()), ("namespace", ns)]).await;
+        let server =
+            Daemon::run(INFRALB, &format!("serve --kubeconfig {kubeconfig} {flags}")).await;
+        Self {
+            ns,
+            management: kube,
+            infra: infra.kube(),
+            rpc: connect(&server),
+            server,
+            kubeconfig,
+        }
+    }
+
+    /// Runs `controller` or `tenant-controller`, with any further flags, for this test's namespace.
+    pub async fn start(&self, command: &str) -> Daemon {
+        Daemon::run(
+            INFRALB,
+            &format!(
+                "{command} --kubeconfig {} --server {} --namespace {}",
+                self.kubeconfig,
+                self.server.url(),
+                self.ns
+            ),
+        )
+        .await
+    }
+
+    /// The CLI, pointed at this test's server and namespace.
+    pub fn cli(&self, line: &str) -> Command {
+        let mut command = Command::new(INFRALB);
+        command.args(shell_words::split(line).unwrap());
+        command
+            .env("INFRALB_SERVER", self.server.url())
+            .env("INFRALB_NAMESPACE", self.ns)
+            .env("INFRALB_KUBECONFIG", &self.kubeconfig);
+        command
+    }
+
+    pub async fn use_kubeconfig(&self, kubeconfig: &str) {
+        self.management
+            .patch(
+                &path("secrets", self.ns, "infra"),
+                json!({"data": secret_data(&[("kubeconfig", kubeconfig)])}),
+            )
+            .await;
+    }
+
+    /// Puts a proxy between the server and the infra cluster.
+    pub async fn use_proxy(&self) -> Proxy {
+        let proxy = Proxy::start(INFRA.port).await;
+        self.use_kubeconfig(&INFRA.admin_config_via(proxy.port)).await;
+        proxy
+    }
+
+    /// Makes the Secret hold a ServiceAccount with `rules` in `scope`. Call it before the first call.
+    pub async fn use_account(&self, scope: &str, rules: &[Value]) {
+        self.infra.namespace(self.ns).await;
+        self.infra.account(self.ns, "limited").await;
+        self.infra.grant((self.ns, "limited"), scope, rules).await;
+        let token = self.infra.token(self.ns, "limited", &[]).await;
+        self.use_kubeconfig(&INFRA.config(INFRA.port, &json!({"token": token}), self.ns)).await;
+    }
+
+    pub fn target(&self, name: &str) -> v1::LoadBalancerRef {
+        v1::LoadBalancerRef {
+            owner: Some(v1::Owner {
+                kind: "Test".into(),
+                namespace: self.ns.into(),
+                name: "owner".into(),
+            }),
+            name: name.into(),
+            namespace: String::new(),
+            kubeconfig_secret: Some(v1::SecretRef {
+                namespace: String::new(),
+                name: "infra".into(),
+            }),
+        }
+    }
+
+    pub fn request(&self, name: &str) -> v1::EnsureLoadBalancerRequest {
+        let spec = v1::LoadBalancerSpec {
+            ports: vec![port(6443)],
+            selector: [("app".into(), "vm".into())].into(),
+            ..Default::default()
+        };
+        v1::EnsureLoadBalancerRequest {
+            r#ref: Some(self.target(name)),
+            spec: Some(spec),
+            ..Default::default()
+        }
+    }
+
+    pub async fn try_ensure(
+        &self,
+        name: &str,
+        edit: impl FnOnce(&mut v1::EnsureLoadBalancerRequest),
+    ) -> Result<v1::EnsureLoadBalancerResponse, Status> {
+        let mut request = self.request(name);
+        edit(&mut request);
+        Ok(self.rpc.clone().ensure_load_balancer(request).await?.into_inner())
+    }
+
+    pub async fn ensure(
+        &self,
+        name: &str,
+        edit: impl FnOnce(&mut v1::LoadBalancerSpec),
+    ) -> v1::EnsureLoadBalancerResponse {
+        self.try_ensure(name, |request| edit(spec(request))).await.unwrap()
+    }
+
+    pub async fn get(&self, name: &str, explain: bool) -> Result<v1::LoadBalancer, Status> {
+        let request = v1::GetEndpointRequest {
+            r#ref: Some(self.target(name)),
+            explain,
+            ..Default::default()
+        };
+        Ok(self.rpc.clone().get_endpoint(request).await?.into_inner().load_balancer.unwrap())
+    }
+
+    pub async fn delete(
+        &self,
+        name: &str,
+        edit: impl FnOnce(&mut v1::DeleteLoadBalancerRequest),
+    ) -> v1::DeleteLoadBalancerResponse {
+        let mut request =
+            v1::DeleteLoadBalancerRequest { r#ref: Some(self.target(name)), ..Default::default() };
+        edit(&mut request);
+        self.rpc.clone().delete_load_balancer(request).await.unwrap().into_inner()
+    }
+
+    pub async fn watch(&self, name: &str) -> Watch {
+        Watch(
+            self.rpc
+                .clone()
+                .watch_endpoint(v1::WatchEndpointRequest { r#ref: Some(self.target(name)) })
+                .await
+                .unwrap()
+                .into_inner(),
+        )
+    }
+
+    /// The path of a Service in this test's infra namespace.
+    pub fn service(&self, name: &str) -> String {
+        path("services", self.ns, name)
+    }
+
+    /// The objects of a file in `tests/cases`, moved from the namespace `lab` to this test's.
+    pub fn case(&self, yaml: &str) -> Vec<Value> {
+        documents(&yaml.replace("namespace: lab", &format!("namespace: {}", self.ns)))
+    }
+
+    /// Makes a KubevirtCluster, gives its Service an address, and waits until that is published and stored.
+    pub async fn ready_cluster(&self, name: &str, ip: &str) -> String {
+        let object = self
+            .management
+            .owned(testbed::fixtures::kubevirt_cluster(self.ns, name), "KubeadmControlPlane")
+            .await;
+        let service = self.service(&format!("{name}-lb"));
+        self.infra.assign(&service, json!([{"ip": ip}])).await;
+        self.cause(&object, "Available").await;
+        self.infra
+            .until(&service, |service| {
+                !service["metadata"]["annotations"]["infralb.io/published"].is_null()
+            })
+            .await;
+        object
+    }
+
+    /// Waits until an object's condition has `reason`, and returns the object.
+    pub async fn cause(&self, object: &str, reason: &str) -> Value {
+        self.management.until(object, |object| available(object)["reason"] == reason).await
+    }
+
+    /// Returns once the controller has been through everything that came before.
+    pub async fn barrier(&self, name: &str) {
+        self.ready_cluster(name, "192.0.2.250").await;
+    }
+}
+
+pub struct Watch(pub tonic::Streaming<v1::WatchEndpointResponse>);
+
+impl Watch {
+    pub async fn next(&mut self) -> Result<v1::LoadBalancer, Status> {
+        let message = tokio::time::timeout(std::time::Duration::from_secs(90), self.0.message())
+            .await
+            .expect("the stream is silent");
+        Ok(message?.expect("a stream ends only with an error").load_balancer.unwrap())
+    }
+
+    pub async fn until(&mut self, holds: impl Fn(&v1::LoadBalancer) -> bool) -> v1::LoadBalancer {
+        loop {
+            let balancer = self.next().await.unwrap();
+            if holds(&balancer) {
+                return balancer;
+            }
+        }
+    }
+
+    /// Waits until the first finding has `reason` and `words`.
+    pub async fn finding(&mut self, reason: &str, words: &str) -> v1::Finding {
+        let fits =
+            |finding: &v1::Finding| finding.reason == reason && finding.message.contains(words);
+        self.until(|balancer| balancer.findings.first().is_some_and(fits)).await.findings.remove(0)
+    }
+
+    pub async fn end(&mut self) -> Status {
+        loop {
+            if let Err(status) = self.next().await {
+                return status;
+            }
+        }
+    }
+}
+
+pub fn connect(server: &Daemon) -> Rpc {
+    Rpc::new(Channel::from_shared(server.url()).unwrap().connect_lazy())
+}
+
+pub fn port(port: i32) -> v1::Port {
+    v1::Port { port, ..Default::default() }
+}
+
+pub fn seconds(seconds: i64) -> prost_types::Duration {
+    prost_types::Duration { seconds, nanos: 0 }
+}
+
+pub fn spec(request: &mut v1::EnsureLoadBalancerRequest) -> &mut v1::LoadBalancerSpec {
+    request.spec.as_mut().unwrap()
+}
+
+pub fn target(request: &mut v1::EnsureLoadBalancerRequest) -> &mut v1::LoadBalancerRef {
+    request.r#ref.as_mut().unwrap()
+}
+
+pub fn endpoint(balancer: &v1::LoadBalancer) -> String {
+    balancer
+        .endpoint
+        .as_ref()
+        .map(|endpoint| format!("{}:{}", endpoint.host, endpoint.port))
+        .unwrap_or_default()
+}
+
+pub fn reasons(findings: &[v1::Finding]) -> Vec<&str> {
+    findings.iter().map(|finding| finding.reason.as_str()).collect()
+}
+
+pub fn available(object: &Value) -> &Value {
+    condition(object, "LoadBalancerAvailable")
+}
+
+pub fn published(object: &Value) -> String {
+    format!(
+        "{}:{}",
+        text(object, "/spec/controlPlaneEndpoint/host"),
+        object["spec"]["controlPlaneEndpoint"]["port"]
+    )
+}
+
+pub fn version(object: &Value) -> &str {
+    text(object, "/metadata/resourceVersion")
+}
+
+pub fn reason(status: &Status) -> String {
+    status
+        .get_details_error_info()
+        .filter(|info| info.domain == "infralb.io")
+        .map(|info| info.reason)
+        .unwrap_or_default()
+}
+
+#[track_caller]
+pub fn assert_says(text: &str, words: &[&str]) {
+    assert!(words.iter().all(|words| text.contains(words)), "expected {words:?} in: {text}");
+}
+
+#[track_caller]
+pub fn assert_error<T: std::fmt::Debug>(
+    result: Result<T, Status>,
+    code: Code,
+    expected: &str,
+    words: &[&str],
+) -> Status {
+    let status = result.unwrap_err();
+    assert_eq!((status.code(), reason(&status).as_str()), (code, expected), "{}", status.message());
+    assert_says(status.message(), words);
+    status
+}
+
+/// The exit code, the output and the error output of `command`.
+pub async fn run(command: Command) -> (i32, String, String) {
+    let output = tokio::process::Command::from(command).kill_on_drop(true).output().await.unwrap();
+    (
+        output.status.code().unwrap(),
+        String::from_utf8(output.stdout).unwrap(),
+        String::from_utf8(output.stderr).unwrap(),
+    )
+}
