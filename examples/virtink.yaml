@@ -11,7 +11,7 @@ spec:
     metadata:
       annotations:
         load-balancer.hetzner.cloud/location: nbg1
-  # Virtink's machine controller needs a namespace here too: add the Secret's.
+  # Virtink does not default the namespace of this reference: add it.
   infraClusterSecretRef: {apiVersion: v1, kind: Secret, name: infra}
 ---
 apiVersion: cluster.x-k8s.io/v1beta2

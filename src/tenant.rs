@@ -39,6 +39,9 @@ pub struct Rules {
     /// Load balancers for each tenant cluster
     #[arg(long, env = "INFRALB_MAX_SERVICES", value_name = "COUNT", default_value_t = 100)]
     max_services: usize,
+    /// How long a new Node may keep the `uninitialized` taint before it is reported
+    #[arg(long, env = "INFRALB_NODE_GRACE", value_name = "DURATION", default_value = "2m", value_parser = crate::model::flag::period)]
+    node_grace: std::time::Duration,
 }
 
 /// What all tenants' workers share.

@@ -271,7 +271,10 @@ impl Client {
             match self.0.remote.channels(self.0.each) {
                 Ok(stubs) => *lanes = Lanes { stubs, files },
                 Err(error) => {
-                    tracing::warn!(error = format!("{error:#}"), "keeping the earlier certificates")
+                    tracing::warn!(
+                        error = format!("{error:#}"),
+                        "keeping the earlier certificates"
+                    );
                 }
             }
         }

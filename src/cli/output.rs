@@ -115,16 +115,15 @@ pub fn table(balancers: &[v1::LoadBalancer]) -> String {
 }
 
 pub fn findings(findings: &[v1::Finding]) -> String {
-    let mut text = String::new();
-    for finding in findings {
-        text += &format!(
+    let paragraph = |finding: &v1::Finding| {
+        format!(
             "\n{WARN}{}{WARN:#}: {}\nRemedy: {}\n",
             plain(&finding.reason),
             plain(&finding.message),
             plain(&finding.remedy)
-        );
-    }
-    text
+        )
+    };
+    findings.iter().map(paragraph).collect()
 }
 
 /// One load balancer, with what is wrong with it.

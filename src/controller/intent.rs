@@ -83,14 +83,12 @@ pub fn target_of(
     adapter: &'static Adapter,
     object: &InfraCluster,
 ) -> Option<(v1::LoadBalancerRef, Option<Address>)> {
-    let placement = match Placement::of(&object.meta) {
-        Ok(Some(placement)) => placement,
-        _ => {
-            let usual = Identity::new(adapter, object)?.default_placement();
-            let existing =
-                Options::of(&object.meta).ok().and_then(|options| options.existing_service);
-            existing.map_or(usual.clone(), |name| Placement::new(name, usual.namespace))
-        }
+    let placement = if let Ok(Some(placement)) = Placement::of(&object.meta) {
+        placement
+    } else {
+        let usual = Identity::new(adapter, object)?.default_placement();
+        let existing = Options::of(&object.meta).ok().and_then(|options| options.existing_service);
+        existing.map_or(usual.clone(), |name| Placement::new(name, usual.namespace))
     };
     Some((target(adapter, object, &placement), placement.published))
 }

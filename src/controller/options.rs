@@ -86,7 +86,7 @@ impl Options {
             | REPAIR_PROVIDER_ID => drop(switch(object, key)?),
             PLACEMENT => {
                 self.placement =
-                    Placement::of(object).map_err(|error| format!("it is damaged ({error})"))?
+                    Placement::of(object).map_err(|error| format!("it is damaged ({error})"))?;
             }
             TENANT_PLACEMENT | BACKEND_INTERFACE => {}
             "infralb.io/extra-ports" => self.extra_ports = Some(list(value, parse_port)?),
@@ -94,28 +94,28 @@ impl Options {
             _ if value.trim().is_empty()
                 && VALUED.iter().any(|name| key.strip_prefix(KEY_PREFIX) == Some(name)) => {}
             "infralb.io/existing-service" => {
-                self.existing_service = Some(following(value, name::DNS_LABEL)?)
+                self.existing_service = Some(following(value, name::DNS_LABEL)?);
             }
             "infralb.io/port" => self.port = Some(parsed(value, "a port from 1 to 65535")?),
             "infralb.io/advertise-host" => spec.advertise_host = following(value, name::HOST)?,
             "infralb.io/load-balancer-class" => {
-                spec.load_balancer_class = following(value, name::KEY)?
+                spec.load_balancer_class = following(value, name::KEY)?;
             }
             "infralb.io/load-balancer-ip" => {
-                spec.load_balancer_ip = parsed::<IpAddr>(value, "an IP address")?.to_string()
+                spec.load_balancer_ip = parsed::<IpAddr>(value, "an IP address")?.to_string();
             }
             "infralb.io/source-ranges" => {
                 spec.source_ranges = list(value, |range| {
                     Ok(parsed::<IpNet>(range, "a CIDR such as 192.0.2.0/24")?.to_string())
-                })?
+                })?;
             }
             "infralb.io/ip-families" => {
                 spec.ip_families =
-                    list(value, |family| Ok(parsed::<IpFamily>(family, "IPv4 or IPv6")?.into()))?
+                    list(value, |family| Ok(parsed::<IpFamily>(family, "IPv4 or IPv6")?.into()))?;
             }
             "infralb.io/external-traffic-policy" => {
                 spec.external_traffic_policy =
-                    parsed::<TrafficPolicy>(value, "Cluster or Local")?.into()
+                    parsed::<TrafficPolicy>(value, "Cluster or Local")?.into();
             }
             _ => return Err(format!("there is no such option{}", suggestion(key))),
         }

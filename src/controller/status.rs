@@ -19,11 +19,10 @@ pub fn place(
     taken_over: bool,
 ) -> Option<Value> {
     let upstream = [adapter.upstream_finalizer];
-    let finalizers = match placement.existing {
-        true => object.meta.finalizers_with(None, &[FINALIZER]),
-        false => {
-            object.meta.finalizers_with(Some(FINALIZER), if taken_over { &upstream } else { &[] })
-        }
+    let finalizers = if placement.existing {
+        object.meta.finalizers_with(None, &[FINALIZER])
+    } else {
+        object.meta.finalizers_with(Some(FINALIZER), if taken_over { &upstream } else { &[] })
     };
     let endpoint = placement.published.as_ref().filter(|_| object.endpoint().is_none());
     let recorded =

@@ -33,8 +33,10 @@ pub struct ClusterWorker {
     cluster_changes: Option<Subscription>,
     follow: Follow,
     reporter: Reporter,
-    /// When an Ensure last ended without an answer, and so might still take effect.
-    unanswered: Option<Instant>,
+    /// Whether the last Ensure ended without an answer, and so might still take effect.
+    unanswered: bool,
+    /// When a Delete first found nothing after that.
+    absent_since: Option<Instant>,
 }
 
 impl Worker for ClusterWorker {
@@ -86,7 +88,8 @@ impl ClusterWorker {
             cluster_changes: None,
             follow: Follow::default(),
             reporter: Reporter::default(),
-            unanswered: None,
+            unanswered: false,
+            absent_since: None,
         }
     }
 

@@ -76,6 +76,7 @@ impl Session {
         place: &Place,
         owner: &Owner,
         mode: Mode,
+        caller: &str,
     ) -> Result<()> {
         let mut labels = self.fleet.settings.policy.namespace_labels(&owner.namespace);
         labels.insert(MANAGED_BY.into(), MANAGER.into());
@@ -83,6 +84,9 @@ impl Session {
         let Err(failure) =
             self.cluster.api.create::<IgnoredAny>(&NAMESPACE.all(""), &manifest, mode).await
         else {
+            if mode == Mode::Store {
+                tracing::info!(caller, %owner, namespace = place.namespace, "created the namespace");
+            }
             return Ok(());
         };
         let error = self

@@ -131,7 +131,7 @@ pub fn failures(service: &Service, events: &[Arc<Event>]) -> Vec<Finding> {
         .max();
     // An address ends every warning from before it, whether or not an Event says so.
     let addressed = (!service.ingress.is_empty())
-        .then(|| service.status_written.map_or(i64::MAX, |time| time.as_second()));
+        .then(|| service.status_written.map_or(i64::MAX, k8s_openapi::jiff::Timestamp::as_second));
     let stands = |event: &Event| {
         let deletion = service.meta.is_deleting() && event.reason == "DeleteLoadBalancerFailed";
         Some(event.order()) > last_success && (deletion || Some(event.order().0) > addressed)

@@ -182,18 +182,18 @@ fn safe_user(user: AuthInfo) -> Result<AuthInfo, Flaw> {
         (present(user.client_certificate).is_some(), "read a local file (client-certificate)"),
         (present(user.client_key).is_some(), "read a local file (client-key)"),
     ])?;
-    let mut safe = AuthInfo::default();
-    safe.token = usable_token(user.token).map_err(invalid)?;
-    safe.username = present(user.username);
-    safe.password = user.password;
-    safe.client_certificate_data =
-        present(user.client_certificate_data).map(|data| unwrapped(&data));
-    safe.client_key_data = exposed(user.client_key_data).map(|data| unwrapped(&data).into());
-    safe.impersonate = present(user.impersonate);
-    safe.impersonate_uid = present(user.impersonate_uid);
-    safe.impersonate_groups = user.impersonate_groups;
-    safe.impersonate_user_extra = user.impersonate_user_extra;
-    Ok(safe)
+    Ok(AuthInfo {
+        token: usable_token(user.token).map_err(invalid)?,
+        username: present(user.username),
+        password: user.password,
+        client_certificate_data: present(user.client_certificate_data).map(|data| unwrapped(&data)),
+        client_key_data: exposed(user.client_key_data).map(|data| unwrapped(&data).into()),
+        impersonate: present(user.impersonate),
+        impersonate_uid: present(user.impersonate_uid),
+        impersonate_groups: user.impersonate_groups,
+        impersonate_user_extra: user.impersonate_user_extra,
+        ..Default::default()
+    })
 }
 
 fn exposed(value: Option<SecretString>) -> Option<String> {

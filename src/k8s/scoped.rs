@@ -1,4 +1,4 @@
-//! Mirrors of one kind, started on demand and as wide as the credentials allow.
+//! Mirrors of one kind, started on demand and no wider than they need to be.
 
 use std::{
     collections::HashMap,
@@ -20,9 +20,12 @@ const RESTART: Duration = Duration::from_millis(200);
 /// How long a refusal is believed.
 const REFUSAL: Duration = Duration::from_secs(2);
 
+/// Credentials that serve only a few namespaces must not each mirror the whole cluster.
+const FEW: usize = 3;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reach {
-    /// One watch on the cluster, or one for each namespace where that is forbidden.
+    /// One watch for each namespace while they are few, then one on the cluster if that is allowed.
     Widest,
     Namespace,
 }
@@ -117,13 +120,28 @@ impl<T: Record> Scoped<T> {
     }
 
     async fn start(&self, namespace: &str) -> Result<Arc<Mirror<T>>, Failure> {
-        if self.reach == Reach::Widest {
+        let many = || {
+            let slots = self.slots.read();
+            slots.contains_key("") || (slots.len() >= FEW && !slots.contains_key(namespace))
+        };
+        if namespace.is_empty() || (self.reach == Reach::Widest && many()) {
             match self.start_in("").await {
                 Err(failure) if failure.is_forbidden() && !namespace.is_empty() => {}
-                result => return result,
+                result => return result.inspect(|_| self.drop_narrow()),
             }
         }
         self.start_in(namespace).await
+    }
+
+    /// Stops the mirrors that one of the whole cluster has replaced. One that is starting has a caller waiting on it.
+    fn drop_narrow(&self) {
+        self.slots.write().retain(|namespace, slot| {
+            let replaced = !namespace.is_empty() && slot.mirror.is_live();
+            if replaced {
+                self.signals.wake(&Key::scope(namespace));
+            }
+            !replaced
+        });
     }
 
     async fn start_in(&self, namespace: &str) -> Result<Arc<Mirror<T>>, Failure> {

@@ -50,8 +50,11 @@ struct Identity {
     header: HeaderValue,
     user: UserInfo,
     /// By verb and namespace. They expire with the caller's entry in the cache.
-    verdicts: Mutex<HashMap<(Verb, String), Arc<OnceCell<bool>>>>,
+    verdicts: Mutex<HashMap<(Verb, String), Verdict>>,
 }
+
+/// Shared, so that calls which come at once ask once.
+type Verdict = Arc<OnceCell<bool>>;
 
 fn unknown(why: &str) -> Error {
     Reason::CallerUnknown.error(format!(

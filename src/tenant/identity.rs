@@ -7,8 +7,6 @@ use k8s_openapi::jiff::Timestamp;
 use super::objects::{Machine, Node};
 use crate::model::text::{quote, some_of};
 
-/// How long a new Node may wait for its cloud controller.
-const INITIALIZATION: Duration = Duration::from_mins(2);
 const MAX_PROVIDER_ID: usize = 512;
 
 pub struct Mismatch {
@@ -84,11 +82,15 @@ impl Mismatch {
 }
 
 /// The message about Nodes that have waited too long, and when the next one will have.
-pub fn uninitialized(nodes: &[Arc<Node>], now: Timestamp) -> (Option<String>, Option<Duration>) {
+pub fn uninitialized(
+    nodes: &[Arc<Node>],
+    grace: Duration,
+    now: Timestamp,
+) -> (Option<String>, Option<Duration>) {
     let left = |node: &Node| {
         let age = Duration::try_from(now.duration_since(node.facts.uninitialized_since?))
             .unwrap_or_default();
-        Some(INITIALIZATION.saturating_sub(age))
+        Some(grace.saturating_sub(age))
     };
     let stuck: Vec<_> = nodes
         .iter()
@@ -116,10 +118,11 @@ mod tests {
         let node = json!({"metadata": {"name": "vm-1", "creationTimestamp": "2026-01-01T00:00:00Z"}, "spec": {"taints": [taint]}});
         let nodes = [serde_json::from_value(node).unwrap()];
         assert_eq!(
-            uninitialized(&nodes, "2026-01-01T00:01:30Z".parse().unwrap()),
+            uninitialized(&nodes, Duration::from_mins(2), "2026-01-01T00:01:30Z".parse().unwrap()),
             (None, Some(Duration::from_secs(30)))
         );
-        let (message, next) = uninitialized(&nodes, "2026-01-01T00:02:00Z".parse().unwrap());
+        let (message, next) =
+            uninitialized(&nodes, Duration::from_mins(2), "2026-01-01T00:02:00Z".parse().unwrap());
         assert!(message.unwrap().contains("vm-1") && next.is_none());
     }
 }

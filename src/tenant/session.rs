@@ -107,7 +107,7 @@ impl Session {
             let dispatch = async {
                 while let Some(key) = changed.recv().await {
                     running.tasks.wake(key, |key, bell| {
-                        BalancerWorker::new(running.clone(), key.clone(), bell.clone())
+                        BalancerWorker::new(running.clone(), key.clone(), bell)
                     });
                 }
             };

@@ -332,7 +332,8 @@ impl TenantWorker {
                 .await;
             }
         }
-        let (stuck, next) = identity::uninitialized(&nodes, Timestamp::now());
+        let (stuck, next) =
+            identity::uninitialized(&nodes, shared.rules.node_grace, Timestamp::now());
         if let Some(message) = stuck {
             self.tell(object, "NodeUninitialized", &message).await;
         }

@@ -153,7 +153,7 @@ async fn explain_follows_the_selector_to_the_vms() {
     let lab = Lab::new("backends").await;
     lab.ensure("lb", |spec| {
         (spec.r#type, spec.selector) =
-            (ServiceType::ClusterIp.into(), [("vm".into(), "backends".into())].into())
+            (ServiceType::ClusterIp.into(), [("vm".into(), "backends".into())].into());
     })
     .await;
     assert_eq!(lab.get("lb", false).await.unwrap().findings, []);
@@ -220,7 +220,7 @@ async fn a_node_port_keeps_to_one_ready_node() {
     let published = lab.get("lb", false).await.unwrap().addresses.remove(0);
     lab.try_ensure("lb", |request| {
         (request.published_address, spec(request).r#type) =
-            (Some(published), ServiceType::NodePort.into())
+            (Some(published), ServiceType::NodePort.into());
     })
     .await
     .unwrap();

@@ -81,7 +81,7 @@ async fn anothers_service_is_never_touched() {
     );
     let retyped = lab
         .try_ensure("foreign", |request| {
-            (request.adopt, spec(request).r#type) = (true, ServiceType::NodePort.into())
+            (request.adopt, spec(request).r#type) = (true, ServiceType::NodePort.into());
         })
         .await;
     assert_error(retyped, Code::FailedPrecondition, "WOULD_DISRUPT", &["has type ClusterIP"]);
@@ -149,7 +149,7 @@ async fn a_secret_that_cannot_be_used_is_named_and_never_quoted() {
         lab.management.secret(lab.ns, name, &[(key, &value)]).await;
         let result = lab
             .try_ensure("lb", |request| {
-                target(request).kubeconfig_secret.as_mut().unwrap().name = name.into()
+                target(request).kubeconfig_secret.as_mut().unwrap().name = name.into();
             })
             .await;
         assert!(
@@ -164,12 +164,12 @@ async fn a_secret_that_cannot_be_used_is_named_and_never_quoted() {
 
     let missing = lab
         .try_ensure("lb", |request| {
-            target(request).kubeconfig_secret.as_mut().unwrap().name = "absent".into()
+            target(request).kubeconfig_secret.as_mut().unwrap().name = "absent".into();
         })
         .await;
     assert_error(missing, Code::FailedPrecondition, "SECRET_NOT_FOUND", &["Secret secrets/absent"]);
     let others = lab.try_ensure("lb", |request| {
-        target(request).owner.as_mut().unwrap().namespace = "intruder".into()
+        target(request).owner.as_mut().unwrap().namespace = "intruder".into();
     });
     assert_error(
         others.await,
@@ -179,7 +179,7 @@ async fn a_secret_that_cannot_be_used_is_named_and_never_quoted() {
     );
     let borrowed = lab
         .try_ensure("lb", |request| {
-            target(request).kubeconfig_secret.as_mut().unwrap().namespace = "default".into()
+            target(request).kubeconfig_secret.as_mut().unwrap().namespace = "default".into();
         })
         .await;
     assert_error(
@@ -369,7 +369,7 @@ async fn an_unreachable_cluster_is_named_with_the_cause() {
         .await;
     let result = lab
         .try_ensure("lb", |request| {
-            target(request).kubeconfig_secret.as_mut().unwrap().name = "other-ca".into()
+            target(request).kubeconfig_secret.as_mut().unwrap().name = "other-ca".into();
         })
         .await;
     assert_error(result, Code::Unavailable, "INFRA_UNREACHABLE", &["certificate"]);

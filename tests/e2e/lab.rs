@@ -81,16 +81,7 @@ impl Lab {
 
     /// Runs `controller` or `tenant-controller`, with any further flags, for this test's namespace.
     pub async fn start(&self, command: &str) -> Daemon {
-        Daemon::run(
-            INFRALB,
-            &format!(
-                "{command} --kubeconfig {} --server {} --namespace {}",
-                self.kubeconfig,
-                self.server.url(),
-                self.ns
-            ),
-        )
-        .await
+        Daemon::start(self.cli(command)).await
     }
 
     /// The CLI, pointed at this test's server and namespace.
@@ -125,8 +116,7 @@ impl Lab {
         self.infra.namespace(self.ns).await;
         self.infra.account(self.ns, "limited").await;
         self.infra.grant((self.ns, "limited"), scope, rules).await;
-        let token = self.infra.token(self.ns, "limited", &[]).await;
-        self.use_kubeconfig(&INFRA.config(INFRA.port, &json!({"token": token}), self.ns)).await;
+        self.use_kubeconfig(&INFRA.account_config(self.ns, "limited").await).await;
     }
 
     pub fn target(&self, name: &str) -> v1::LoadBalancerRef {
@@ -249,7 +239,7 @@ pub struct Watch(pub tonic::Streaming<v1::WatchEndpointResponse>);
 
 impl Watch {
     pub async fn next(&mut self) -> Result<v1::LoadBalancer, Status> {
-        let message = tokio::time::timeout(std::time::Duration::from_secs(90), self.0.message())
+        let message = tokio::time::timeout(std::time::Duration::from_secs(30), self.0.message())
             .await
             .expect("the stream is silent");
         Ok(message?.expect("a stream ends only with an error").load_balancer.unwrap())

@@ -243,7 +243,7 @@ async fn an_outage_never_turns_ready_false() {
         assert_eq!(
             (condition(&object, "Ready"), &object["status"]["ready"]),
             (&ready, &json!(true))
-        )
+        );
     };
 
     proxy.set(Link::Cut);

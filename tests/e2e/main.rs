@@ -1,9 +1,21 @@
 //! The real binary against real API servers.
 
+mod access;
+mod cli;
 mod controller;
+mod deploy;
 mod diagnosis;
 mod errors;
+mod faults;
+mod identity;
 mod lab;
 mod lifecycle;
+mod limits;
+mod packets;
+mod readme;
+mod requests;
 mod server;
 mod takeover;
+mod telemetry;
+mod tenancy;
+mod tenant;

@@ -91,7 +91,7 @@ async fn each_type_has_its_endpoint_and_one_becomes_another_in_place() {
     let classed = lab
         .ensure("lb", |spec| {
             (spec.load_balancer_class, spec.external_traffic_policy) =
-                ("example.net/lb".into(), v1::TrafficPolicy::Local.into())
+                ("example.net/lb".into(), v1::TrafficPolicy::Local.into());
         })
         .await;
     let node_port = classed.load_balancer.unwrap().ports[0].node_port;
@@ -149,7 +149,7 @@ async fn the_preferred_family_comes_first_then_a_hostname() {
         let six = lab
             .ensure("six", |spec| {
                 (spec.r#type, spec.ip_families) =
-                    (service_type.into(), families(IpFamily::Ipv6, None))
+                    (service_type.into(), families(IpFamily::Ipv6, None));
             })
             .await;
         assert_says(&endpoint(&six.load_balancer.unwrap()), &[prefix]);
@@ -246,7 +246,7 @@ async fn a_dry_run_stores_nothing() {
     let before = lab.infra.get(&lab.service("lb")).await;
     let edit = lab
         .try_ensure("lb", |request| {
-            (request.dry_run, spec(request).client_ip_affinity) = (true, true)
+            (request.dry_run, spec(request).client_ip_affinity) = (true, true);
         })
         .await
         .unwrap();
@@ -268,7 +268,7 @@ async fn a_list_is_ordered_filtered_and_paged() {
     ] {
         let edit = |request: &mut _| {
             (target(request).namespace, target(request).owner.as_mut().unwrap().name) =
-                (namespace.into(), owner.into())
+                (namespace.into(), owner.into());
         };
         lab.try_ensure(name, edit).await.unwrap();
     }
@@ -435,7 +435,7 @@ async fn a_namespace_is_deleted_only_if_it_is_this_owners_and_empty() {
     let delete = async |namespace: &str| {
         let edit = |request: &mut v1::DeleteLoadBalancerRequest| {
             (request.delete_empty_namespace, request.r#ref.as_mut().unwrap().namespace) =
-                (true, namespace.into())
+                (true, namespace.into());
         };
         let reply = lab.delete("lb", edit).await;
         assert_eq!(reply.outcome(), DeleteOutcome::Deleted);
@@ -480,7 +480,7 @@ async fn a_kind_that_cannot_be_listed_keeps_the_namespace() {
     let reply = lab
         .delete("lb", |request| {
             (request.delete_empty_namespace, request.r#ref.as_mut().unwrap().namespace) =
-                (true, "unlisted-vms".into())
+                (true, "unlisted-vms".into());
         })
         .await;
     assert_says(&reply.findings[0].message, &["was kept", "cannot be listed", "is forbidden"]);

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde_json::json;
+use tokio::time::Instant;
 
 use super::{ClusterWorker, Result};
 use crate::{
@@ -48,10 +49,11 @@ impl ClusterWorker {
                 .as_ref()
                 .ok()
                 .and_then(|reply| Cause::of_findings(Status::False, &reply.findings));
-            let straggler = self
-                .unanswered
-                .and_then(|since| STRAGGLER.checked_sub(since.elapsed()))
-                .filter(|_| !abandon);
+            let absent =
+                reply.as_ref().is_ok_and(|reply| reply.outcome() == v1::DeleteOutcome::Absent);
+            let since = (absent && self.unanswered && !abandon)
+                .then(|| *self.absent_since.get_or_insert_with(Instant::now));
+            let straggler = since.and_then(|since| STRAGGLER.checked_sub(since.elapsed()));
             let obstacle = match (reply.map(|reply| reply.outcome()), findings, straggler) {
                 (Err(error), ..) => Some((Cause::of_error(&error), Some(Next::Retry))),
                 (Ok(v1::DeleteOutcome::Deleting), held, _) => Some((
@@ -60,7 +62,7 @@ impl ClusterWorker {
                     }),
                     None,
                 )),
-                (Ok(v1::DeleteOutcome::Absent), _, Some(left)) => return Ok(Next::After(left)),
+                (_, _, Some(left)) => return Ok(Next::After(left)),
                 (Ok(_), kept, _) => {
                     if let Some(kept) = kept {
                         self.event(object, true, &kept.reason, &kept.message).await;

@@ -1,6 +1,6 @@
 //! An object that is in service: its own Service, a user's, or a dry run of a take-over.
 
-use tokio::time::Instant;
+use std::time::Duration;
 
 use super::{ClusterWorker, Result};
 use crate::{
@@ -56,17 +56,19 @@ impl ClusterWorker {
                     "TakenOver",
                     &format!("Took over the {service} in place{}.", changes(&reply)),
                 )
-                .await
+                .await;
             }
             v1::EnsureOutcome::Created if !unpublished => {
                 self.event(object, true, "Remade", &format!("The {service} was gone. It was made again, and asks for its published address.")).await;
             }
             _ => {}
         }
-        if unpublished && placement.published.is_some() {
-            self.ensure(intent, &placement).await?;
-        }
-        Ok(next)
+        // Another pass stores the published address on the Service, after others have had their turn.
+        Ok(if unpublished && placement.published.is_some() {
+            Next::After(Duration::ZERO)
+        } else {
+            next
+        })
     }
 
     async fn ensure(
@@ -75,14 +77,12 @@ impl ClusterWorker {
         placement: &Placement,
     ) -> Result<v1::EnsureLoadBalancerResponse> {
         let reply = self.shared.context.client.ensure(intent.ensure(placement)).await;
-        if reply.as_ref().is_err_and(CallError::is_outage) {
-            self.unanswered = Some(Instant::now());
-        }
+        self.unanswered = reply.as_ref().is_err_and(CallError::is_outage);
         Ok(reply?)
     }
 
     /// The recorded place once a Service of this object's is there. Until then, edits can move it.
-    async fn locate(&self, intent: &Intent<'_>) -> Result<Placement> {
+    async fn locate(&mut self, intent: &Intent<'_>) -> Result<Placement> {
         let identity = intent.identity;
         if let Some(recorded) =
             intent.options.placement.clone().filter(|recorded| !recorded.existing)
@@ -97,7 +97,15 @@ impl ClusterWorker {
                 return Ok(recorded);
             }
         }
-        let (mut placement, found) = self.look_up(intent, identity.default_placement()).await?;
+        let usual = identity.default_placement();
+        // The stream's first message costs the infra cluster nothing, where a look-up that misses costs a read.
+        if identity.take_over().is_none()
+            && let Some(namespace) =
+                self.follow.open(&self.shared.context.client, &intent.target(&usual)).await
+        {
+            return Ok(Placement { namespace, ..usual });
+        }
+        let (mut placement, found) = self.look_up(intent, usual).await?;
         // Known before the take-over, so that not even the first Ensure can drop it.
         let upstreams = found.filter(|found| {
             found.owner().is_none()

@@ -25,7 +25,7 @@ impl Session {
             loop {
                 match session.delete_once(&request, &place, &caller).await {
                     Err(error) if error.reason == Reason::Conflict && attempt < ATTEMPTS => {
-                        attempt += 1
+                        attempt += 1;
                     }
                     result => return result.map_err(|error| error.at(&place)),
                 }
@@ -100,7 +100,7 @@ impl Session {
         if request.empty_namespace_too {
             match self.delete_namespace(&place, owner).await? {
                 Ok(true) => {
-                    tracing::info!(caller, %owner, namespace = place.namespace, "deleted the namespace")
+                    tracing::info!(caller, %owner, namespace = place.namespace, "deleted the namespace");
                 }
                 Ok(false) => {}
                 Err(kept) => findings.push(kept),

@@ -1,8 +1,9 @@
 //! Ensure: plan from the cache, write with a precondition, and plan again after a lost race.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use serde_json::Value;
+use tokio::time::sleep;
 
 use super::{ATTEMPTS, to_the_end};
 use crate::{
@@ -14,6 +15,9 @@ use crate::{
     k8s::{Failure, Kind, Mode, Written},
     model::{Ensure, EnsureOutcome, Ensured, Place, Reason, Result},
 };
+
+/// The pauses, in milliseconds, before a published address counts as taken by another.
+const RELEASE: [u64; 5] = [20, 80, 300, 600, 1_000];
 
 /// What the writing part of an Ensure did.
 struct Done {
@@ -92,7 +96,7 @@ impl Session {
             // A refusal that rests on the cache is checked against the API server.
             let (retry, result) = match planned {
                 Ok(plan) => {
-                    let result = self.carry_out(request, place, current, plan).await;
+                    let result = self.carry_out(request, place, current, plan, caller).await;
                     (
                         result.as_ref().is_err_and(|error| error.reason == Reason::Conflict)
                             && attempt < ATTEMPTS,
@@ -120,11 +124,12 @@ impl Session {
         place: &Place,
         current: Option<Arc<Service>>,
         plan: Plan,
+        caller: &str,
     ) -> Result<Done> {
         let mode = if request.dry_run { Mode::DryRun } else { Mode::Store };
         match (plan, current) {
             (Plan::Create { wished, plain }, _) => {
-                self.create(request, place, &wished, plain.as_ref(), mode).await
+                self.create(request, place, &wished, plain.as_ref(), mode, caller).await
             }
             (Plan::Update { patch, changed, adopts }, Some(current)) => {
                 if current.vm_backends().is_some()
@@ -176,12 +181,13 @@ impl Session {
         wished: &Value,
         plain: Option<&Value>,
         mode: Mode,
+        caller: &str,
     ) -> Result<Done> {
         let path = Kind::SERVICE.all(&place.namespace);
         let mut result = self.cluster.api.create(&path, wished, mode).await;
         if matches!(&result, Err(Failure::Refused(status)) if status.code == 404 && status.details.kind == "namespaces")
         {
-            self.create_namespace(place, &request.target.owner, mode).await?;
+            self.create_namespace(place, &request.target.owner, mode, caller).await?;
             if mode == Mode::DryRun {
                 let warning = format!(
                     "namespace {:?} would be created; until it is, the infra cluster cannot check the Service",
@@ -192,6 +198,17 @@ impl Session {
                     ..Done::new(None, EnsureOutcome::Created)
                 });
             }
+            result = self.cluster.api.create(&path, wished, mode).await;
+        }
+        // Kubernetes frees a deleted Service's addresses only after its deletion shows.
+        for pause in RELEASE.into_iter().filter(|_| request.published.is_some()) {
+            if !result
+                .as_ref()
+                .is_err_and(|failure| failure.to_string().contains("already allocated"))
+            {
+                break;
+            }
+            sleep(Duration::from_millis(pause)).await;
             result = self.cluster.api.create(&path, wished, mode).await;
         }
         let mut warnings = Vec::new();

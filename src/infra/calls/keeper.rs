@@ -96,7 +96,7 @@ impl Session {
             }
             match result {
                 Err(error) if error.reason == Reason::Conflict && attempt < ATTEMPTS => {
-                    attempt += 1
+                    attempt += 1;
                 }
                 result => return result,
             }

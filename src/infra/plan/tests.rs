@@ -27,6 +27,7 @@ fn api_port() -> Spec {
     Spec { ports: vec![Port { number: 6443, ..Port::default() }], ..Spec::default() }
 }
 
+#[expect(clippy::unnecessary_wraps, reason = "as a request holds it")]
 fn address(kind: AddressKind, host: &str, port: u16) -> Option<Address> {
     Some(Address { kind, endpoint: Endpoint { host: host.into(), port } })
 }

@@ -57,6 +57,11 @@ impl Daemon {
         format!("http://127.0.0.1:{}", self.port)
     }
 
+    /// A server's URL with TLS.
+    pub fn tls_url(&self) -> String {
+        format!("https://localhost:{}", self.port)
+    }
+
     /// The whole HTTP reply of its metrics port.
     pub async fn probe(&self, path: &str) -> String {
         let mut stream =

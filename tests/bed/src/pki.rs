@@ -33,6 +33,17 @@ impl Authority {
         self.0.pem()
     }
 
+    /// Writes `ca.crt`, `tls.crt` and `tls.key`, and returns the flags that serve with them.
+    pub fn serve_from(&self, files: &crate::Scratch) -> String {
+        let Identity { cert, key } = self.issue("infralb", "servers");
+        files.write("ca.crt", self.pem());
+        format!(
+            "--tls-cert {} --tls-key {}",
+            files.write("tls.crt", cert),
+            files.write("tls.key", key)
+        )
+    }
+
     /// A certificate that serves loopback, and that names `user` in `group` as a client.
     pub fn issue(&self, user: &str, group: &str) -> Identity {
         let mut params =

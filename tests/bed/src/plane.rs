@@ -62,7 +62,7 @@ impl ControlPlane {
                 "--token-auth-file={}",
                 scratch.write("tokens.csv", format!("{token},admin,admin,system:masters\n"))
             ),
-            format!("--service-account-key-file={key}"),
+            format!("--service-account-key-file={}", scratch.path("server.crt")),
             format!("--service-account-signing-key-file={key}"),
         ];
         flags.extend(
@@ -80,6 +80,7 @@ impl ControlPlane {
             flags
                 .push(format!("--audit-policy-file={}", scratch.write("audit.json", AUDIT_POLICY)));
             flags.push(format!("--audit-log-path={}", scratch.path("audit.log")));
+            flags.push("--audit-log-maxsize=10000".into());
         }
         flags.extend(setup.flags);
         let mut plane = Self {
@@ -148,6 +149,15 @@ impl ControlPlane {
     /// The same, through a proxy on `port`.
     pub fn admin_config_via(&self, port: u16) -> String {
         self.config(port, &json!({"token": self.token}), "default")
+    }
+
+    /// The text of a ServiceAccount's kubeconfig, whose default namespace is the account's.
+    pub async fn account_config(&self, namespace: &str, name: &str) -> String {
+        self.config(
+            self.port,
+            &json!({"token": self.kube().token(namespace, name, &[]).await}),
+            namespace,
+        )
     }
 
     /// The text of a kubeconfig for `user`, on `port`.

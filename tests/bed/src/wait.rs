@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 /// Long enough for a loaded machine; a test that passes never waits it out.
-const PATIENCE: Duration = Duration::from_secs(90);
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Tries `attempt` until it succeeds. At the end of its patience it panics with the last failure.
 pub async fn eventually<T>(mut attempt: impl AsyncFnMut() -> Result<T, String>) -> T {
@@ -12,7 +12,7 @@ pub async fn eventually<T>(mut attempt: impl AsyncFnMut() -> Result<T, String>) 
         match attempt().await {
             Ok(value) => return value,
             Err(last) => {
-                assert!(started.elapsed() < PATIENCE, "still not so after {PATIENCE:?}: {last}")
+                assert!(started.elapsed() < PATIENCE, "still not so after {PATIENCE:?}: {last}");
             }
         }
         tokio::time::sleep(

@@ -1,0 +1,175 @@
+//! Many clusters: the time to ready, and what they cost once they have settled.
+
+use std::{collections::HashSet, time::Duration};
+
+use serde_json::{Value, json};
+use testbed::{Daemon, StandIn, fixtures::text, path};
+
+use crate::{
+    measure::{Watch, connections, each, memory, tally, timed},
+    rig::{self, Rig},
+};
+
+pub const HEADER: &str = "| Fleet | All ready | Bare writes | Ratio | MiB idle | MiB settled (peak) | \
+    Connections, peak / settled | Streams on each server | Requests in a minute | Writes on restart |\n\
+    | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- |";
+
+#[derive(Clone, Copy, PartialEq)]
+enum Layout {
+    OneNamespace,
+    /// A namespace and a Secret each. The Secrets hold the same credentials.
+    Spread,
+    /// The same, with other credentials in each Secret.
+    OwnTokens,
+    /// One namespace, with two servers, TLS, authentication and a lease.
+    AsDeployed,
+}
+
+#[derive(Clone, Copy)]
+pub struct Fleet {
+    pub name: &'static str,
+    count: usize,
+    layout: Layout,
+}
+
+pub const FLEETS: [Fleet; 7] = [
+    Fleet { name: "500", count: 500, layout: Layout::OneNamespace },
+    Fleet { name: "1000", count: 1_000, layout: Layout::OneNamespace },
+    Fleet { name: "5000", count: 5_000, layout: Layout::OneNamespace },
+    Fleet { name: "500-spread", count: 500, layout: Layout::Spread },
+    Fleet { name: "5000-spread", count: 5_000, layout: Layout::Spread },
+    Fleet { name: "500-tokens", count: 500, layout: Layout::OwnTokens },
+    Fleet { name: "1000-deployed", count: 1_000, layout: Layout::AsDeployed },
+];
+
+impl Fleet {
+    pub async fn run(self) {
+        let bare = self.bare_writes(&self.prepare().await).await;
+        let (rig, deployed) = (self.prepare().await, self.layout == Layout::AsDeployed);
+        let _stand_in = StandIn::start(rig.infra.bare.clone());
+        let mut daemons = vec![rig.server(deployed).await];
+        if deployed {
+            daemons.push(rig.server(true).await);
+        }
+        let idle = idle_memory(&rig, &daemons, deployed).await;
+
+        let mut watch = Watch::open(&rig.management.bare, &path("kubevirtclusters", "", "")).await;
+        let ours = timed(async {
+            daemons.push(rig.controller("controller", &daemons, deployed).await);
+            let mut ready = HashSet::new();
+            while ready.len() < self.count {
+                let event: Value =
+                    serde_json::from_str(&watch.sees(&[r#""ready":true"#]).await).expect("JSON");
+                ready.insert(text(&event, "/object/metadata/name").to_owned());
+            }
+        })
+        .await;
+        let busy = connections(&daemons[0], rig.infra.plane.port);
+
+        settle(&daemons).await;
+        let minute = tally(rig.requests_during(tokio::time::sleep(Duration::from_mins(1))).await);
+        let (now, peak) = (memory(&daemons, "VmRSS"), memory(&daemons, "VmHWM"));
+        let quiet = connections(&daemons[0], rig.infra.plane.port);
+        let streams =
+            daemons[..daemons.len() - 1].iter().map(|server| server.metric("infralb_streams"));
+        let streams = futures::future::join_all(streams).await;
+
+        let restart = rig.requests_during(self.restart(&mut daemons)).await;
+        let is_write =
+            |request: &String| !["get ", "list "].iter().any(|read| request.starts_with(read));
+        println!(
+            "| {} | {ours:.1?} | {bare:.1?} | {:.2}× | {idle} | {now} ({peak}) | {busy} / {quiet} | {streams:?} | {minute} | {} |",
+            self.name,
+            ours.div_duration_f64(bare),
+            tally(restart.into_iter().filter(is_write)),
+        );
+    }
+
+    fn is_spread(self) -> bool {
+        matches!(self.layout, Layout::Spread | Layout::OwnTokens)
+    }
+
+    fn names(self, index: usize) -> (String, String) {
+        (if self.is_spread() { format!("n{index}") } else { "lab".into() }, format!("c{index}"))
+    }
+
+    /// Fresh API servers with the fleet's objects, which nothing has acted on.
+    async fn prepare(self) -> Rig {
+        let rig = Rig::start().await;
+        each(0..self.count, async |index| {
+            let (namespace, name) = self.names(index);
+            match self.layout {
+                Layout::Spread => rig.home(&namespace, None).await,
+                Layout::OwnTokens => rig.home(&namespace, Some(&rig.infra.config().await)).await,
+                Layout::OneNamespace | Layout::AsDeployed => {}
+            }
+            rig.cluster(&namespace, &name).await;
+        })
+        .await;
+        rig
+    }
+
+    /// The finalizer, any namespace, the Service, its address, the endpoint and the status.
+    async fn bare_writes(self, rig: &Rig) -> Duration {
+        let (management, infra) = (&rig.management.bare, &rig.infra.bare);
+        let conditions = ["Ready", "LoadBalancerAvailable"].map(|kind| {
+            json!({"type": kind, "status": "True", "reason": "Available", "message": "It answers.", "lastTransitionTime": "2026-01-01T00:00:00Z"})
+        });
+        let status = json!({"status": {"ready": true, "initialization": {"provisioned": true}, "conditions": conditions}});
+        timed(each(0..self.count, async |index| {
+            let (namespace, name) = self.names(index);
+            let object = path("kubevirtclusters", &namespace, &name);
+            management
+                .patch(&object, json!({"metadata": {"finalizers": ["infralb.io/load-balancer"]}}))
+                .await;
+            if self.is_spread() {
+                infra.namespace(&namespace).await;
+            }
+            infra.post(&path("services", &namespace, ""), rig::service(&name)).await;
+            rig::assign(infra, &path("services", &namespace, &name), "198.18.0.1").await;
+            management
+                .patch(
+                    &object,
+                    json!({"spec": {"controlPlaneEndpoint": {"host": "198.18.0.1", "port": 6443}}}),
+                )
+                .await;
+            management.patch(&format!("{object}/status"), status.clone()).await;
+        }))
+        .await
+    }
+
+    async fn restart(self, daemons: &mut [Daemon]) {
+        for daemon in daemons.iter_mut().rev() {
+            daemon.process.terminate().await;
+        }
+        for daemon in &mut *daemons {
+            daemon.restart().await;
+        }
+        let controller = daemons.last().expect("a controller");
+        let passed =
+            async || controller.metric("infralb_reconciles_total").await >= self.count as u64;
+        testbed::until("each object has had a pass", passed).await;
+        settle(daemons).await;
+    }
+}
+
+/// With a controller whose namespace is empty.
+async fn idle_memory(rig: &Rig, servers: &[Daemon], deployed: bool) -> u64 {
+    let controller = rig.controller("controller --namespace default", servers, deployed).await;
+    settle(servers).await;
+    memory(servers.iter().chain([&controller]), "VmRSS")
+}
+
+/// Waits until no call has reached a server for three seconds.
+pub async fn settle(daemons: &[Daemon]) {
+    let calls = || {
+        futures::future::join_all(daemons.iter().map(|daemon| daemon.metric("infralb_calls_total")))
+    };
+    loop {
+        let before = calls().await;
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        if calls().await == before {
+            return;
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Clocks, counters and the table's rows.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    time::{Duration, Instant},
+};
+
+use futures::{AsyncBufReadExt, StreamExt, stream::LocalBoxStream};
+use testbed::{Daemon, Kube};
+
+pub async fn timed(work: impl Future) -> Duration {
+    let started = Instant::now();
+    work.await;
+    started.elapsed()
+}
+
+/// Runs `work` for each index, 16 at once.
+pub async fn each(indexes: std::ops::Range<usize>, work: impl AsyncFn(usize)) {
+    futures::stream::iter(indexes).for_each_concurrent(16, |index| work(index)).await;
+}
+
+pub fn median(mut times: Vec<Duration>) -> Duration {
+    times.sort();
+    times[times.len() / 2]
+}
+
+pub fn row(measure: &str, ours: Duration, bare: Duration) {
+    println!("| {measure} | {ours:.2?} | {bare:.2?} | {:.2}× |", ours.div_duration_f64(bare));
+}
+
+/// The resident memory of all of `daemons` in MiB: `VmRSS` is now, `VmHWM` is each one's peak.
+pub fn memory<'a>(daemons: impl IntoIterator<Item = &'a Daemon>, field: &str) -> u64 {
+    let kib = |daemon: &Daemon| -> Option<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", daemon.process.id())).ok()?;
+        status.split(field).nth(1)?.split_whitespace().nth(1)?.parse().ok()
+    };
+    daemons.into_iter().map(|daemon| kib(daemon).expect("it runs")).sum::<u64>().div_ceil(1024)
+}
+
+/// The connections that `daemon` has open to `port`.
+pub fn connections(daemon: &Daemon, port: u16) -> usize {
+    let files = fs::read_dir(format!("/proc/{}/fd", daemon.process.id())).expect("it runs");
+    let sockets: Vec<_> = files.filter_map(|file| fs::read_link(file.ok()?.path()).ok()).collect();
+    let table = fs::read_to_string("/proc/net/tcp").expect("Linux");
+    let rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    rows.filter(|row| row[2].ends_with(&format!(":{port:04X}")))
+        .filter(|row| sockets.contains(&format!("socket:[{}]", row[9]).into()))
+        .count()
+}
+
+/// How often each request occurs, in words.
+pub fn tally(requests: impl IntoIterator<Item = String>) -> String {
+    let mut counts = BTreeMap::<_, usize>::new();
+    for request in requests {
+        *counts.entry(request).or_default() += 1;
+    }
+    let counts: Vec<_> =
+        counts.iter().map(|(request, count)| format!("{count} {request}")).collect();
+    if counts.is_empty() { "none".into() } else { counts.join(", ") }
+}
+
+/// A bare watch, whose events are searched and not parsed.
+pub struct Watch(LocalBoxStream<'static, std::io::Result<String>>);
+
+impl Watch {
+    /// Follows the list at `path` from now on.
+    pub async fn open(kube: &Kube, path: &str) -> Self {
+        let list = kube.get(&format!("{path}?limit=1")).await;
+        let version = testbed::fixtures::text(&list, "/metadata/resourceVersion");
+        let url = format!("{path}?watch=true&timeoutSeconds=3600&resourceVersion={version}");
+        let request = http::Request::get(url).body(Vec::new()).expect("a path");
+        Self(kube.0.request_stream(request).await.expect("a watch").lines().boxed_local())
+    }
+
+    /// The next event that has all of `words`.
+    pub async fn sees(&mut self, words: &[&str]) -> String {
+        loop {
+            let event = self.0.next().await.expect("the watch goes on").expect("an event");
+            if words.iter().all(|words| event.contains(words)) {
+                return event;
+            }
+        }
+    }
+}

@@ -1,0 +1,38 @@
+# What infralb needs in each namespace that holds VMs.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: infralb-infra-services}
+rules:
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, list, watch, create, patch, delete]
+  # For the diagnosis.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  # Only `list` is needed unless a load balancer has VM backends.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch, create, patch, delete]
+  # For VM backends.
+  - apiGroups: [""]
+    resources: [endpoints]
+    verbs: [get, delete]
+  - apiGroups: [kubevirt.io]
+    resources: [virtualmachineinstances]
+    verbs: [list, watch]
+---
+# To create a missing namespace, and to find a node for a NodePort endpoint.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: infralb-infra-cluster}
+rules:
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]

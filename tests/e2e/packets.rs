@@ -1,0 +1,178 @@
+//! Real packets through real kube-proxy, in network namespaces of the test's own.
+
+use std::{
+    fs::File,
+    io::{Read, Write},
+    net::{SocketAddr, TcpListener, TcpStream},
+    os::fd::AsFd,
+    process::Command,
+    time::Duration,
+};
+
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use serde_json::json;
+use testbed::{
+    ControlPlane, Process, Scratch, Setup, StandIn, crds, eventually,
+    fixtures::{kubevirt_cluster, text},
+    tool, until,
+};
+
+use crate::{lab::*, tenancy::*};
+
+fn ip(line: &str) {
+    assert!(Command::new("ip").args(line.split(' ')).status().unwrap().success(), "ip {line}");
+}
+
+/// A network namespace. It has no name, so it goes when this process does.
+struct Net(File);
+
+impl Net {
+    fn new(set_up: impl FnOnce(&str)) -> Self {
+        let name = format!("infralb-{}", std::process::id());
+        ip(&format!("netns add {name}"));
+        let net = Self(File::open(format!("/run/netns/{name}")).unwrap());
+        ip(&format!("-n {name} link set lo up"));
+        set_up(&name);
+        ip(&format!("netns delete {name}"));
+        net
+    }
+
+    /// A machine at 10.200.`subnet`.2, whose router is the calling thread's namespace.
+    fn machine(subnet: u8) -> Self {
+        Self::new(|name| {
+            ip(&format!("link add to{subnet} type veth peer name eth0 netns {name}"));
+            ip(&format!("address add 10.200.{subnet}.1/24 dev to{subnet}"));
+            ip(&format!("link set to{subnet} up"));
+            ip(&format!("-n {name} address add 10.200.{subnet}.2/24 dev eth0"));
+            ip(&format!("-n {name} link set eth0 up"));
+            ip(&format!("-n {name} route add default via 10.200.{subnet}.1"));
+        })
+    }
+
+    fn enter(&self) {
+        move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+    }
+
+    fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        std::thread::scope(|scope| {
+            let thread = scope.spawn(|| {
+                self.enter();
+                work()
+            });
+            thread.join().unwrap()
+        })
+    }
+
+    /// Answers each connection to `ports` with `name:port`.
+    fn answer(&self, name: &'static str, ports: &[u16]) {
+        for &port in ports {
+            let listener = self.inside(|| TcpListener::bind(("0.0.0.0", port)).unwrap());
+            std::thread::spawn(move || {
+                for mut stream in listener.incoming().flatten() {
+                    write!(stream, "{name}:{port}").ok();
+                }
+            });
+        }
+    }
+
+    fn ask(&self, address: &str) -> Result<String, String> {
+        let address: SocketAddr = address.parse().unwrap();
+        let reply = self.inside(|| {
+            let mut reply = String::new();
+            TcpStream::connect_timeout(&address, Duration::from_secs(1))?
+                .read_to_string(&mut reply)?;
+            Ok::<_, std::io::Error>(reply)
+        });
+        reply.map_err(|error| format!("{address}: {error}"))
+    }
+
+    /// Waits until `address` answers, and then expects `who` every time.
+    async fn reaches(&self, address: &str, who: &str) {
+        assert_eq!(eventually(async || self.ask(address)).await, who);
+        for _ in 0..30 {
+            assert_eq!(self.ask(address).as_deref(), Ok(who));
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root, iproute2 and nftables"]
+async fn the_published_endpoints_carry_traffic() {
+    // Fetched now: from here on, this thread and all that it starts have no way out.
+    let [kube_proxy, ..] =
+        ["kube-proxy", "etcd", "kube-apiserver", "kube-controller-manager"].map(tool);
+    Net::new(|_| ()).enter();
+    std::fs::write("/proc/sys/net/ipv4/ip_forward", "1").unwrap();
+    let [client, stranger, prod, other, worker] = [1, 2, 3, 4, 5].map(Net::machine);
+    prod.answer("prod", &[6443, 9345]);
+    other.answer("other", &[6443, 9345, 30836]);
+    worker.answer("worker", &[6443, 30836]);
+
+    let (plane, files) = (
+        ControlPlane::start(Setup { controllers: true, ..Setup::default() }).await,
+        Scratch::default(),
+    );
+    let management = ControlPlane::start(Setup::default()).await;
+    crds::install_usual(&management.kube()).await;
+    let lab = Lab::on(&management, &plane, "packets", "").await;
+    lab.infra.node("host", &[("InternalIP", "10.200.1.1")]).await;
+    let flags = "--proxy-mode nftables --hostname-override host --conntrack-max-per-core 0";
+    let mut command = Command::new(kube_proxy);
+    command.args(flags.split(' ')).args(["--kubeconfig", &plane.kubeconfig()]);
+    let _kube_proxy = Process::start(&mut command, files.path("kube-proxy.log"));
+    let _stand_in = StandIn::start(plane.kube());
+    let _controllers = (lab.start("controller").await, lab.start("tenant-controller").await);
+
+    let mut endpoints = Vec::new();
+    for (name, service_type, reason) in
+        [("prod", "LoadBalancer", "Available"), ("other", "NodePort", "NodeAddressUnstable")]
+    {
+        let mut object = kubevirt_cluster(lab.ns, name);
+        object["spec"]["controlPlaneServiceTemplate"]["spec"]["type"] = service_type.into();
+        let object = lab.management.owned(object, "RKE2ControlPlane").await;
+        endpoints.push((published(&lab.cause(&object, reason).await), object));
+    }
+    for (cluster, role, subnet) in
+        [("prod", "control-plane", 3), ("other", "control-plane", 4), ("prod", "worker", 5)]
+    {
+        let labels =
+            json!({"cluster.x-k8s.io/cluster-name": cluster, "cluster.x-k8s.io/role": role});
+        lab.infra
+            .vm_pod(lab.ns, &format!("vm-{subnet}"), labels, &format!("10.200.{subnet}.2"), true)
+            .await;
+    }
+    let (endpoint, object) = &endpoints[0];
+    let node_port =
+        lab.infra.get(&lab.service("prod-lb")).await["spec"]["ports"][0]["nodePort"].take();
+    client.reaches(endpoint, "prod:6443").await;
+    client.reaches(&endpoint.replace(":6443", ":9345"), "prod:9345").await;
+    client.reaches(&format!("10.200.1.1:{node_port}"), "prod:6443").await;
+    client.reaches(&endpoints[1].0, "other:6443").await;
+
+    stranger.reaches(endpoint, "prod:6443").await;
+    lab.management
+        .annotate(object, json!({"infralb.io/source-ranges": "10.200.1.0/24", SERVICES: "true"}))
+        .await;
+    until("the stranger is shut out", async || stranger.ask(endpoint).is_err()).await;
+    client.reaches(endpoint, "prod:6443").await;
+
+    crds::install(&lab.infra, &[crds::vmi()]).await;
+    lab.infra.create(vmi(lab.ns, "prod", "vm-5", "10.200.5.2")).await;
+    lab.infra.create(vmi(lab.ns, "other", "vm-4", "10.200.4.2")).await;
+    let tenant = Tenant::start().await;
+    tenant.join(&lab, "prod").await;
+    tenant.node("vm-5", "kubevirt://vm-5").await;
+    for policy in ["Cluster", "Local"] {
+        tenant.ready_pods("web", &["vm-4", "vm-5"]).await;
+        tenant.service("web", json!({"externalTrafficPolicy": policy, "ports": [{"port": 80, "nodePort": 30836}]})).await;
+        let service = tenant.cause("web", "Available").await;
+        client
+            .reaches(
+                &format!("{}:80", text(&service, "/status/loadBalancer/ingress/0/ip")),
+                "worker:30836",
+            )
+            .await;
+        tenant.kube.delete(&at("web")).await;
+        tenant.kube.vanishes(&at("web")).await;
+    }
+}

@@ -1,0 +1,148 @@
+//! What infralb asks of the API servers, counted in their audit logs.
+
+use std::collections::BTreeMap;
+
+use testbed::{
+    Daemon, Scratch, StandIn,
+    fixtures::{kubevirt_cluster, rule},
+    path, until,
+};
+
+use crate::lab::*;
+
+/// A lab whose server has ServiceAccounts on both clusters. The string is its kubeconfig's path.
+async fn audited(ns: &'static str, files: &Scratch) -> (Lab, String) {
+    let mut lab = Lab::new(ns).await;
+    lab.use_account("", &[rule("*", "*")]).await;
+    lab.management.account(ns, "infralb").await;
+    lab.management.grant((ns, "infralb"), "", &[rule("*", "*")]).await;
+    let config = files.write("kubeconfig", MANAGEMENT.account_config(ns, "infralb").await);
+    lab.server = Daemon::run(INFRALB, &format!("serve --kubeconfig {config}")).await;
+    lab.rpc = connect(&lab.server);
+    (lab, config)
+}
+
+/// The requests that infralb makes during `work`, each with its count.
+async fn during(ns: &str, work: impl Future) -> Vec<String> {
+    let logs = || [MANAGEMENT.requests(ns), INFRA.requests(ns)];
+    let before = logs().map(|log| log.len());
+    work.await;
+    let mut counts = BTreeMap::<_, usize>::new();
+    for request in
+        logs().into_iter().zip(before).flat_map(|(log, before)| log.into_iter().skip(before))
+    {
+        *counts.entry(request).or_default() += 1;
+    }
+    counts.into_iter().map(|(request, count)| format!("{count} {request}")).collect()
+}
+
+#[tokio::test]
+async fn a_change_is_one_write_and_a_warm_call_is_no_request() {
+    let files = Scratch::default();
+    let (lab, _) = audited("counted", &files).await;
+    for _ in 0..2 {
+        lab.ensure("warm-up", |_| ()).await;
+    }
+    assert_eq!(during(lab.ns, lab.ensure("lb", |_| ())).await, ["1 create services"]);
+    let edit = || lab.ensure("lb", |spec| spec.client_ip_affinity = true);
+    assert_eq!(during(lab.ns, edit()).await, ["1 patch services"]);
+    let warm = async {
+        for _ in 0..20 {
+            edit().await;
+            lab.get("lb", false).await.unwrap();
+            lab.watch("lb").await.next().await.unwrap();
+        }
+    };
+    assert_eq!(during(lab.ns, warm).await, [""; 0]);
+    assert_eq!(
+        during(lab.ns, lab.delete("lb", |_| ())).await,
+        ["1 delete services", "1 get services"]
+    );
+}
+
+#[tokio::test]
+async fn a_new_cluster_costs_its_writes_and_a_restart_costs_none() {
+    let files = Scratch::default();
+    let (mut lab, config) = audited("restart", &files).await;
+    let mut controller = lab.start(&format!("controller --kubeconfig {config}")).await;
+    let ready = async |name: &str| {
+        lab.barrier(name).await;
+        lab.management.event(lab.ns, name, "Available").await;
+    };
+    ready("warm-up").await;
+    // An address that takes over two seconds costs a report of the wait, so a slow try is repeated.
+    let mut count = 1;
+    let cost = loop {
+        count += 1;
+        let name = format!("c{count}");
+        let cost = during(lab.ns, ready(&name)).await;
+        if lab.management.events(lab.ns, &name).await.len() == 1 {
+            break cost;
+        }
+    };
+    let expected = [
+        "1 create events",
+        "1 create services",
+        "2 patch kubevirtclusters",
+        "1 patch kubevirtclusters/status",
+        "1 patch services",
+    ];
+    assert_eq!(cost, expected);
+
+    let restart = during(lab.ns, async {
+        controller.process.kill();
+        lab.server.restart().await;
+        controller.restart().await;
+        until("each has had a pass", async || {
+            controller.metric("infralb_reconciles_total").await >= count
+        })
+        .await;
+    });
+    let restart = restart.await;
+    let is_read = |request: &String| {
+        [" list ", " watch ", " get secrets"].iter().any(|read| request.contains(read))
+    };
+    assert!(restart.iter().all(is_read), "{restart:?}");
+}
+
+#[tokio::test]
+async fn connections_do_not_grow_with_the_namespaces_and_secrets() {
+    let lab = Lab::new("lanes").await;
+    let proxy = lab.use_proxy().await;
+    let (config, mut streams) = (INFRA.admin_config_via(proxy.port), Vec::new());
+    for index in 0..30 {
+        let name = format!("lanes-{index}");
+        lab.management
+            .secret(lab.ns, &name, &[("kubeconfig", &config), ("namespace", &name)])
+            .await;
+        let mut request = lab.request("lb");
+        target(&mut request).kubeconfig_secret.as_mut().unwrap().name = name;
+        let watch = infralb::v1::WatchEndpointRequest { r#ref: request.r#ref.clone() };
+        lab.rpc.clone().ensure_load_balancer(request).await.unwrap();
+        streams.push(lab.rpc.clone().watch_endpoint(watch).await.unwrap());
+    }
+    assert!(proxy.connections() <= 5, "{}", proxy.connections());
+    assert_eq!(lab.server.metric("infralb_cached_clusters").await, 1);
+}
+
+#[tokio::test]
+async fn a_second_replica_shares_the_load_and_takes_all_of_it_when_the_first_dies() {
+    let infra = testbed::ControlPlane::start(testbed::Setup::default()).await;
+    let mut lab = Lab::on(&MANAGEMENT, &infra, "replicas", "").await;
+    let second =
+        Daemon::run(INFRALB, &format!("serve --kubeconfig {}", MANAGEMENT.kubeconfig())).await;
+    let _controller =
+        lab.start(&format!("controller --server {},{}", lab.server.url(), second.url())).await;
+    let _stand_in = StandIn::start(infra.kube());
+    for index in 0..30 {
+        lab.management
+            .owned(kubevirt_cluster(lab.ns, &format!("c{index}")), "KubeadmControlPlane")
+            .await;
+    }
+    for index in 0..30 {
+        lab.cause(&path("kubevirtclusters", lab.ns, &format!("c{index}")), "Available").await;
+    }
+    assert!((8..=22).contains(&second.metric("infralb_streams").await));
+    lab.server.process.kill();
+    until("the second has them all", async || second.metric("infralb_streams").await == 30).await;
+}
