@@ -9,6 +9,7 @@ mod mapping;
 mod objects;
 mod privacy;
 mod session;
+mod sweep;
 mod worker;
 
 use std::sync::Arc;

@@ -126,9 +126,9 @@ impl Fleet {
             resource: "secrets",
             object: name,
         };
-        let Some(secret) =
-            self.secrets.read(name).await.map_err(|failure| attempt.failed(&failure))?
-        else {
+        // The watch spares later calls this read. Without one, each of them reads again.
+        let (read, _) = tokio::join!(self.secrets.read(name), self.secrets.watch(name));
+        let Some(secret) = read.map_err(|failure| attempt.failed(&failure))? else {
             self.known.write().remove(&key);
             return Err(Reason::SecretNotFound.error(format!(
                 "{name} does not exist in the management cluster. Create it, with the infra cluster's kubeconfig under the key `kubeconfig`."

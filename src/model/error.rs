@@ -63,3 +63,18 @@ pub struct Violation {
     pub field: String,
     pub problem: String,
 }
+
+#[cfg(test)]
+mod tests {
+    use strum::IntoEnumIterator;
+
+    use super::*;
+
+    #[test]
+    fn the_manual_has_every_reason() {
+        let page = include_str!("../../docs/api.md");
+        for name in Reason::iter().map(<&str>::from) {
+            assert!(page.contains(&format!("`{name}`")), "{name}");
+        }
+    }
+}

@@ -42,3 +42,18 @@ pub struct Finding {
     pub message: String,
     pub remedy: String,
 }
+
+#[cfg(test)]
+mod tests {
+    use strum::IntoEnumIterator;
+
+    use super::*;
+
+    #[test]
+    fn the_manual_has_every_finding() {
+        let page = include_str!("../../docs/troubleshooting.md");
+        for name in Cause::iter().map(<&str>::from) {
+            assert!(page.contains(&format!("`{name}`")), "{name}");
+        }
+    }
+}

@@ -1,9 +1,9 @@
-//! The task of one Service in a tenant, and the sweep for infra Services that have lost theirs.
+//! The task of one Service in a tenant.
 
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use tokio::{sync::Notify, time::sleep};
+use tokio::sync::Notify;
 
 use super::{
     mapping::{self, infra_name},
@@ -17,7 +17,7 @@ use crate::{
     k8s::{Key, Kind, Mode, Subscription},
     model::ServiceType,
     reconcile::{
-        Backoff, Cause, Follow, Interruption, Next, Reporter, Status, Subject, Turns, Worker, emit,
+        Cause, Follow, Interruption, Next, Reporter, Status, Subject, Turns, Worker, emit,
     },
 };
 
@@ -65,10 +65,14 @@ impl Worker for BalancerWorker {
         }
         let Some(service) = service else { return Ok(Next::Forget) };
         let rules = &serving.shared.rules;
+        let adopts = rules.has_class(&service) && !serving.tenant.only_retires;
         let result = if rules.serves(&service) {
+            if serving.tenant.only_retires {
+                return Ok(Next::OnChange);
+            }
             self.serve(service).await
         } else if service.meta.has_finalizer(FINALIZER)
-            || (service.meta.has_finalizer(UPSTREAM_FINALIZER) && rules.has_class(&service))
+            || (service.meta.has_finalizer(UPSTREAM_FINALIZER) && adopts)
         {
             self.retire(&service).await
         } else {
@@ -269,43 +273,4 @@ impl BalancerWorker {
         self.serving.services.wrote(&written);
         Ok(written)
     }
-}
-
-/// Deletes the infra Services that no Service of the tenant accounts for: at the start, and
-/// whenever one goes without its finalizer.
-pub async fn sweep(serving: &Serving) {
-    loop {
-        let mut backoff = Backoff::default();
-        while let Err(error) = sweep_once(serving).await {
-            tracing::debug!(%error, "cannot look for load balancers that are left over");
-            sleep(backoff.next()).await;
-        }
-        serving.orphaned.notified().await;
-    }
-}
-
-async fn sweep_once(serving: &Serving) -> Result<()> {
-    let client = &serving.shared.context.client;
-    // In this order: whatever is listed was made for a Service that the store has seen since.
-    let mut existing: Vec<_> = serving.admitted.lock().iter().cloned().collect();
-    existing.extend(
-        client.list(serving.tenant.list()).await?.into_iter().map(|balancer| balancer.service_name),
-    );
-    // The store is live only after a whole list.
-    serving.services.started().await?;
-    let accounted_for = serving.accounted_for();
-    for name in existing
-        .into_iter()
-        .filter(|name| !accounted_for.contains(name))
-        .collect::<std::collections::BTreeSet<_>>()
-    {
-        client
-            .delete(v1::DeleteLoadBalancerRequest {
-                r#ref: Some(serving.tenant.target(name.clone())),
-                ..Default::default()
-            })
-            .await?;
-        serving.release(&name);
-    }
-    Ok(())
 }

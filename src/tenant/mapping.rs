@@ -26,6 +26,8 @@ pub struct Tenant {
     pub secret: Option<v1::SecretRef>,
     /// Set where the VMs are reached on a network other than the pods'.
     pub interface: Option<String>,
+    /// Set once the annotation is gone: load balancers still go with their Services, and that is all.
+    pub only_retires: bool,
 }
 
 /// cloud-provider-kubevirt's name for the infra Service.

@@ -11,9 +11,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Shared,
-    balancer::{BalancerWorker, sweep},
+    balancer::BalancerWorker,
     mapping::{Tenant, infra_name},
     objects::{Node, Service, Slice},
+    sweep::sweep,
 };
 use crate::{
     k8s::{Api, Key, Kind, Meta, Signals, Source},

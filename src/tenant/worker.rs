@@ -1,31 +1,22 @@
 //! The task of one KubevirtCluster: it keeps the session with the tenant, and cleans up after it.
 
+mod connection;
+mod leave;
+mod nodes;
+mod placement;
+
 use std::{collections::HashSet, sync::Arc};
 
-use k8s_openapi::jiff::Timestamp;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::sync::Notify;
 
-use super::{
-    Shared, identity,
-    mapping::Tenant,
-    objects::{KUBEVIRT_MACHINE, Machine},
-    session::Session,
-};
+use self::placement::tenant;
+use super::{Shared, mapping::Tenant, session::Session};
 use crate::{
-    api::{status::CallError, v1},
-    controller::{
-        ABANDON, BACKEND_INTERFACE, InfraCluster, KUBEVIRT, REPAIR_PROVIDER_ID, TENANT_PLACEMENT,
-        TENANT_SERVICES, switch,
-    },
-    k8s::{
-        Failure, Key, Mode, Subscription, Version,
-        kubeconfig::{Credentials, Fingerprint},
-    },
-    model::SecretRef,
+    controller::{InfraCluster, KUBEVIRT, REPAIR_PROVIDER_ID, TENANT_SERVICES, switch},
+    k8s::{Key, Mode, Subscription, Version, kubeconfig::Fingerprint},
     reconcile::{
-        Cause, Follow, Interruption, Next, Status, Subject, Turns, Worker,
+        Cause, Follow, Interruption, Next, Subject, Turns, Worker,
         clusters::{Standing, cluster_name},
         emit,
     },
@@ -34,12 +25,6 @@ use crate::{
 type Result<T> = std::result::Result<T, Interruption>;
 
 const FINALIZER: &str = "infralb.io/tenant-services";
-
-/// Where a cluster's tenant load balancers are. Its JSON is a stored format.
-#[derive(Serialize, Deserialize)]
-struct Placement {
-    namespace: String,
-}
 
 pub struct TenantWorker {
     shared: Arc<Shared>,
@@ -82,11 +67,8 @@ impl Worker for TenantWorker {
                 .any(|key| switch(&object.meta, key) != Ok(false))
         };
         let Some(object) = object.filter(|object| {
-            if object.meta.is_deleting() {
-                object.meta.has_finalizer(FINALIZER)
-            } else {
-                annotated(object)
-            }
+            object.meta.has_finalizer(FINALIZER)
+                || (annotated(object) && !object.meta.is_deleting())
         }) else {
             return Ok(Next::Forget);
         };
@@ -171,8 +153,20 @@ impl TenantWorker {
         if let Err(failure) = session.nodes.started().await {
             return Ok(self.unreachable(object, session, &failure).await);
         }
-        let next = self.check_nodes(session, object, cluster, repair).await?;
-        let tenant = if serve { Some(self.place(object, cluster).await?) } else { None };
+        let next = if serve || repair {
+            self.check_nodes(session, object, cluster, repair).await?
+        } else {
+            Next::OnChange
+        };
+        let tenant = if serve {
+            Some(self.place(object, cluster).await?)
+        } else {
+            // The tenant's Services still have the finalizer, and their deletion must not hang.
+            object
+                .meta
+                .has_finalizer(FINALIZER)
+                .then(|| Tenant { only_retires: true, ..tenant(object, cluster) })
+        };
         if session.tenant() != tenant.as_ref() {
             session.stop_serving().await;
             if let Some(tenant) = tenant {
@@ -195,206 +189,6 @@ impl TenantWorker {
         }
         self.healthy = true;
         Ok(next)
-    }
-
-    async fn unreachable(
-        &mut self,
-        object: &InfraCluster,
-        session: &Session,
-        failure: &Failure,
-    ) -> Next {
-        let message = format!(
-            "The tenant cluster at {} cannot be read ({failure}). Its load balancers stay as they are. This passes once its API server is up and accepts its kubeconfig Secret.",
-            session.api.server()
-        );
-        // By reason alone: the words of a dead connection vary.
-        if self.is_news("TenantUnreachable") {
-            emit(
-                &self.shared.context.api,
-                Subject(KUBEVIRT.kind, &object.meta),
-                true,
-                "TenantUnreachable",
-                &message,
-            )
-            .await;
-        }
-        Next::Retry
-    }
-
-    /// Takes the session, made anew if the credentials have changed. `None` until there are any.
-    async fn connect(
-        &mut self,
-        object: &InfraCluster,
-        cluster: &str,
-    ) -> Result<Option<(Version, Fingerprint, Session)>> {
-        let (secrets, name) = (
-            &self.shared.secrets,
-            SecretRef {
-                namespace: object.meta.namespace.clone(),
-                name: format!("{cluster}-kubeconfig"),
-            },
-        );
-        self.changes.push(secrets.subscribe(&name, &self.bell));
-        secrets.watch(&name).await?;
-        if let Some((version, ..)) = self.session
-            && secrets.is_current(&name, version).await
-        {
-            return Ok(self.session.take());
-        }
-        let Some(secret) = secrets.read(&name).await? else {
-            self.session = None;
-            let message = format!(
-                "Tenant Services wait for {name}, which Cluster API makes with the control plane."
-            );
-            self.tell(object, "SecretNotFound", &message).await;
-            return Ok(None);
-        };
-        let as_call = |error| CallError::from(tonic::Status::from(error));
-        let credentials = Credentials::read(&secret, "value").map_err(as_call)?;
-        let session = match self.session.take() {
-            Some((_, fingerprint, session)) if fingerprint == credentials.fingerprint => session,
-            _ => Session::new(credentials.client().await.map_err(as_call)?, self.bell.clone()),
-        };
-        Ok(Some((secret.metadata.resource_version, credentials.fingerprint, session)))
-    }
-
-    /// Puts the finalizer and the infra namespace on record before any load balancer is made.
-    async fn place(&self, object: &InfraCluster, cluster: &str) -> Result<Tenant> {
-        let mut tenant = tenant(object, cluster);
-        if !tenant.namespace.is_empty() && object.meta.has_finalizer(FINALIZER) {
-            return Ok(tenant);
-        }
-        if tenant.namespace.is_empty() {
-            // A Service reaches only the VMs of its own namespace.
-            self.shared
-                .kubevirt_machines
-                .started()
-                .await
-                .or_else(|failure| if failure.is_unserved() { Ok(()) } else { Err(failure) })?;
-            let machines =
-                self.shared.kubevirt_machines.under(&Key::new(&object.meta.namespace, cluster));
-            tenant.namespace = machines.first().map_or_else(
-                || object.template_namespace(),
-                |machine| machine.vm_namespace.clone(),
-            );
-            let request = v1::GetEndpointRequest {
-                r#ref: Some(tenant.target(cluster.to_owned())),
-                ..Default::default()
-            };
-            tenant.namespace = self.shared.context.client.find(request).await?.0;
-        }
-        let placement = json!(Placement { namespace: tenant.namespace.clone() }).to_string();
-        let finalizers = object.meta.finalizers_with(Some(FINALIZER), &[]);
-        self.write(object, json!({"metadata": {"finalizers": finalizers, "annotations": {TENANT_PLACEMENT: placement}}})).await?;
-        Ok(tenant)
-    }
-
-    async fn check_nodes(
-        &mut self,
-        session: &Session,
-        object: &InfraCluster,
-        cluster: &str,
-        repair: bool,
-    ) -> Result<Next> {
-        let shared = self.shared.clone();
-        let (api, key) = (&shared.context.api, Key::new(&object.meta.namespace, cluster));
-        let (nodes, kubevirt_machines) =
-            (session.nodes.under(&Key::default()), shared.kubevirt_machines.under(&key));
-        let current = shared.machines.started().await.is_ok() && shared.kubevirt_machines.is_live();
-        let machines = if current { shared.machines.under(&key) } else { Vec::new() };
-        for mismatch in identity::mismatches(&machines, &kubevirt_machines, &nodes) {
-            let repaired = repair && mismatch.is_repairable(&kubevirt_machines);
-            if repaired {
-                let meta = &mismatch.kubevirt_machine.meta;
-                let patch = json!({"spec": {"providerID": mismatch.node_id}});
-                let written = api
-                    .patch::<Arc<Machine>>(
-                        &KUBEVIRT_MACHINE.one(&meta.namespace, &meta.name),
-                        meta,
-                        patch,
-                        Mode::Store,
-                    )
-                    .await?;
-                shared.kubevirt_machines.wrote(&written.object);
-            }
-            let (reason, message) = (
-                if repaired { "ProviderIDRepaired" } else { "ProviderIDMismatch" },
-                mismatch.message(repaired),
-            );
-            if self.tell(object, reason, &message).await {
-                emit(
-                    api,
-                    Subject(mismatch.machine.kind, &mismatch.machine.meta),
-                    true,
-                    reason,
-                    &message,
-                )
-                .await;
-            }
-        }
-        let (stuck, next) =
-            identity::uninitialized(&nodes, shared.rules.node_grace, Timestamp::now());
-        if let Some(message) = stuck {
-            self.tell(object, "NodeUninitialized", &message).await;
-        }
-        Ok(next.map_or(Next::OnChange, Next::After))
-    }
-
-    /// Deletes the cluster's load balancers without asking the tenant, whose API may be gone.
-    async fn finalize(&mut self, object: &InfraCluster) -> Result<Next> {
-        if let Some((.., mut session)) = self.session.take() {
-            session.stop_serving().await;
-        }
-        let abandon = switch(&object.meta, ABANDON) == Ok(true);
-        let obstacle = match self.delete_all(&tenant(object, "")).await {
-            Err(error) if !abandon => return Err(error.into()),
-            Err(error) => Some(Cause::of_error(&error)),
-            Ok(held) => held,
-        };
-        match obstacle {
-            Some(cause) if abandon => {
-                let message = format!(
-                    "The load balancers of tenant Services may be left behind on the infra cluster: {}",
-                    cause.message
-                );
-                self.tell(object, "Abandoned", &message).await;
-            }
-            Some(cause) => {
-                self.tell(object, &cause.reason, &format!("Deletion waits: {}", cause.message))
-                    .await;
-                return Ok(Next::OnChange);
-            }
-            None => {}
-        }
-        self.write(
-            object,
-            json!({"metadata": {"finalizers": object.meta.finalizers_with(None, &[FINALIZER])}}),
-        )
-        .await?;
-        Ok(Next::Forget)
-    }
-
-    /// Returns what holds one of them, and then follows that one.
-    async fn delete_all(
-        &mut self,
-        tenant: &Tenant,
-    ) -> std::result::Result<Option<Cause>, CallError> {
-        let client = &self.shared.context.client;
-        let mut held = None;
-        for balancer in client.list(tenant.list()).await? {
-            let target = v1::LoadBalancerRef {
-                namespace: balancer.namespace().to_owned(),
-                ..tenant.target(balancer.service_name)
-            };
-            if held.is_none() {
-                self.follow.before_call(client, &target).await;
-            }
-            let reply = client
-                .delete(v1::DeleteLoadBalancerRequest { r#ref: Some(target), ..Default::default() })
-                .await?;
-            held = held.or(Cause::of_findings(Status::False, &reply.findings));
-        }
-        Ok(held)
     }
 
     fn is_news(&mut self, message: &str) -> bool {
@@ -423,28 +217,5 @@ impl TenantWorker {
             &self.shared.context.api.patch(&path, &object.meta, patch, Mode::Store).await?.object,
         );
         Ok(())
-    }
-}
-
-/// Its namespace is empty until one is on record.
-fn tenant(object: &InfraCluster, cluster: &str) -> Tenant {
-    let meta = &object.meta;
-    let placement = meta
-        .annotation(TENANT_PLACEMENT)
-        .and_then(|stored| serde_json::from_str::<Placement>(stored).ok());
-    Tenant {
-        owner: v1::Owner {
-            kind: "TenantServices".into(),
-            namespace: meta.namespace.clone(),
-            name: meta.name.clone(),
-        },
-        cluster: cluster.to_owned(),
-        namespace: placement.map(|placement| placement.namespace).unwrap_or_default(),
-        secret: object.secret(),
-        interface: meta
-            .annotation(BACKEND_INTERFACE)
-            .map(str::trim)
-            .filter(|name| !name.is_empty())
-            .map(Into::into),
     }
 }

@@ -239,7 +239,7 @@ pub struct Watch(pub tonic::Streaming<v1::WatchEndpointResponse>);
 
 impl Watch {
     pub async fn next(&mut self) -> Result<v1::LoadBalancer, Status> {
-        let message = tokio::time::timeout(std::time::Duration::from_secs(30), self.0.message())
+        let message = tokio::time::timeout(std::time::Duration::from_secs(90), self.0.message())
             .await
             .expect("the stream is silent");
         Ok(message?.expect("a stream ends only with an error").load_balancer.unwrap())

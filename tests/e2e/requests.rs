@@ -40,9 +40,7 @@ async fn during(ns: &str, work: impl Future) -> Vec<String> {
 async fn a_change_is_one_write_and_a_warm_call_is_no_request() {
     let files = Scratch::default();
     let (lab, _) = audited("counted", &files).await;
-    for _ in 0..2 {
-        lab.ensure("warm-up", |_| ()).await;
-    }
+    lab.ensure("warm-up", |_| ()).await;
     assert_eq!(during(lab.ns, lab.ensure("lb", |_| ())).await, ["1 create services"]);
     let edit = || lab.ensure("lb", |spec| spec.client_ip_affinity = true);
     assert_eq!(during(lab.ns, edit()).await, ["1 patch services"]);

@@ -241,6 +241,28 @@ async fn nothing_leaks() {
 }
 
 #[tokio::test]
+async fn without_the_annotation_nothing_is_made_and_deletions_still_finish() {
+    let (lab, tenant, mut controller) = served("switched-off", "").await;
+    let mut ours = Vec::new();
+    for name in ["kept", "deleted"] {
+        ours.push(lab.service(&tenant.service(name, json!({})).await));
+        lab.infra.appears(ours.last().unwrap()).await;
+    }
+    controller.process.kill();
+    lab.management
+        .annotate(&path("kubevirtclusters", lab.ns, "prod"), json!({SERVICES: null}))
+        .await;
+    let unserved = lab.service(&tenant.service("added", json!({})).await);
+    controller.restart().await;
+
+    tenant.kube.delete(&at("deleted")).await;
+    tenant.kube.vanishes(&at("deleted")).await;
+    assert!(!lab.infra.get(&ours[0]).await.is_null());
+    assert!(lab.infra.get(&ours[1]).await.is_null() && lab.infra.get(&unserved).await.is_null());
+    assert!(tenant.kube.get(&at("added")).await["metadata"]["finalizers"].is_null());
+}
+
+#[tokio::test]
 async fn a_tenant_that_cannot_be_listed_loses_nothing_and_delays_no_other() {
     let (lab, tenant, mut controller) = served("unlistable", "").await;
     let ours = lab.service(&tenant.service("web", json!({})).await);

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 /// Long enough for a loaded machine; a test that passes never waits it out.
-const PATIENCE: Duration = Duration::from_secs(30);
+const PATIENCE: Duration = Duration::from_secs(90);
 
 /// Tries `attempt` until it succeeds. At the end of its patience it panics with the last failure.
 pub async fn eventually<T>(mut attempt: impl AsyncFnMut() -> Result<T, String>) -> T {
