@@ -3,7 +3,9 @@
 mod check;
 pub mod client;
 pub mod codec;
+mod doubts;
 mod enums;
+mod remote;
 mod reply;
 mod request;
 mod spec;
@@ -15,6 +17,7 @@ pub mod v1 {
     tonic::include_proto!("infralb.v1");
 }
 
+pub use remote::Remote;
 pub use request::MAX_WAIT;
 pub use spec::parse_port;
 

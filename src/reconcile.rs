@@ -20,10 +20,7 @@ pub use self::{
     tasks::{Backoff, Next, Tasks, Turns, Worker},
 };
 use crate::{
-    api::{
-        client::{Client, Remote},
-        status::CallError,
-    },
+    api::{Remote, client::Client, status::CallError},
     k8s::{Api, Failure},
     model::flag,
     telemetry::{metrics::METRICS, probes},

@@ -2,21 +2,21 @@
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
-    path::PathBuf,
     sync::Arc,
     time::Duration,
 };
 
-use anyhow::{Context, bail};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 use tonic::{
     Code, Request, Response, Status, Streaming,
     metadata::{AsciiMetadataValue, MetadataMap},
-    transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
+    transport::Channel,
 };
 
 use super::{
+    Remote,
+    doubts::Doubts,
     status::{CallError, SERVER_UNREACHABLE},
     v1::{self, load_balancer_service_client::LoadBalancerServiceClient as Stub},
 };
@@ -24,94 +24,9 @@ use crate::{model::Reason, telemetry};
 
 /// Beyond any `wait`. It leaves the server time to say that an infra cluster is slow.
 const DEADLINE: Duration = Duration::from_secs(45);
-const PING: Duration = Duration::from_secs(5);
 const TOKEN_REREAD: Duration = Duration::from_secs(1);
 
 type Result<T, E = CallError> = std::result::Result<T, E>;
-
-/// How to reach the server.
-#[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Server")]
-pub struct Remote {
-    /// The infralb server; several replicas may be separated by commas
-    #[arg(
-        long,
-        env = "INFRALB_SERVER",
-        value_name = "URL",
-        value_delimiter = ',',
-        default_value = "http://127.0.0.1:50051"
-    )]
-    server: Vec<String>,
-    /// The PEM certificates that sign the server's [default: the system's]
-    #[arg(long, env = "INFRALB_SERVER_CA", value_name = "FILE")]
-    server_ca: Option<PathBuf>,
-    /// A ServiceAccount token for the audience `infralb`, read again as it rotates
-    #[arg(long, env = "INFRALB_TOKEN_FILE", value_name = "FILE")]
-    token_file: Option<PathBuf>,
-    /// A PEM certificate, for a server that has --client-ca
-    #[arg(long, env = "INFRALB_CLIENT_CERT", value_name = "FILE", requires = "client_key")]
-    client_cert: Option<PathBuf>,
-    /// The key of --client-cert
-    #[arg(long, env = "INFRALB_CLIENT_KEY", value_name = "FILE", requires = "client_cert")]
-    client_key: Option<PathBuf>,
-}
-
-impl Remote {
-    fn channels(&self, each: usize) -> anyhow::Result<Vec<Stub<Channel>>> {
-        let endpoints = self
-            .server
-            .iter()
-            .map(|url| self.endpoint(url.trim()))
-            .collect::<anyhow::Result<Vec<_>>>()?;
-        let lanes = endpoints.iter().cycle().take(each * endpoints.len());
-        Ok(lanes
-            .map(|endpoint| Stub::new(endpoint.connect_lazy()).max_decoding_message_size(64 << 20))
-            .collect())
-    }
-
-    fn endpoint(&self, url: &str) -> anyhow::Result<Endpoint> {
-        let endpoint = Endpoint::from_shared(url.to_owned())
-            .context("--server is no URL")?
-            .connect_timeout(PING)
-            .http2_keep_alive_interval(PING)
-            .keep_alive_timeout(PING)
-            .http2_max_header_list_size(64 << 10);
-        let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
-        match endpoint.uri().scheme_str() {
-            Some("https") => Ok(endpoint
-                .tls_config(self.tls()?.domain_name(host))
-                .context("cannot use --server-ca, --client-cert or --client-key")?),
-            Some("http") if self.server_ca.is_some() => {
-                bail!("--server-ca needs an https:// --server")
-            }
-            Some("http") => {
-                let local = host == "localhost"
-                    || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
-                anyhow::ensure!(
-                    local || self.token_file.is_none(),
-                    "--token-file needs an https:// --server, or the token would travel in plain text"
-                );
-                Ok(endpoint)
-            }
-            _ => bail!("--server must start with http:// or https://"),
-        }
-    }
-
-    fn tls(&self) -> anyhow::Result<ClientTlsConfig> {
-        let read = |path: &PathBuf| {
-            std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
-        };
-        let mut tls = ClientTlsConfig::new().timeout(PING);
-        tls = match &self.server_ca {
-            Some(ca) => tls.ca_certificate(Certificate::from_pem(read(ca)?)),
-            None => tls.with_native_roots(),
-        };
-        if let (Some(cert), Some(key)) = (&self.client_cert, &self.client_key) {
-            tls = tls.identity(Identity::from_pem(read(cert)?, read(key)?));
-        }
-        Ok(tls)
-    }
-}
 
 /// Keeps several connections, which a Kubernetes Service spreads over the replicas. One owner's
 /// calls stay on one of them, so it reads its own writes, and move on only when that one fails.
@@ -123,6 +38,7 @@ struct Shared {
     each: usize,
     lanes: Mutex<Lanes>,
     token: Mutex<Option<(Instant, AsciiMetadataValue)>>,
+    doubts: Mutex<Doubts>,
 }
 
 struct Lanes {
@@ -133,18 +49,34 @@ struct Lanes {
 impl Client {
     /// Opens `each` connections to every server, when they are first needed.
     pub fn new(remote: Remote, each: usize) -> anyhow::Result<Self> {
-        let lanes = Mutex::new(Lanes { files: modified(&remote), stubs: remote.channels(each)? });
-        let client = Self(Arc::new(Shared { remote, each, lanes, token: Mutex::default() }));
+        let lanes = Mutex::new(Lanes { files: remote.modified(), stubs: remote.channels(each)? });
+        let client = Self(Arc::new(Shared {
+            remote,
+            each,
+            lanes,
+            token: Mutex::default(),
+            doubts: Mutex::default(),
+        }));
         client.token()?;
         Ok(client)
+    }
+
+    /// Notes that an earlier process may have left an Ensure of `owner` under way.
+    pub fn doubt(&self, owner: &v1::Owner) {
+        self.0.doubts.lock().raise(hash(Some(owner)), Instant::now());
+    }
+
+    /// How much longer an Ensure of `owner` may yet arrive. Only a Delete sent after that is final.
+    pub fn in_doubt(&self, owner: &v1::Owner) -> Option<Duration> {
+        self.0.doubts.lock().left(hash(Some(owner)), Instant::now())
     }
 
     pub async fn ensure(
         &self,
         request: v1::EnsureLoadBalancerRequest,
     ) -> Result<v1::EnsureLoadBalancerResponse> {
-        let (lane, deadline) = (lane(request.r#ref.as_ref()), deadline(request.wait));
-        self.call(lane, deadline, request, |mut stub, request| async move {
+        let call = Call { creates: true, ..Call::new(request.r#ref.as_ref(), request.wait) };
+        self.call(call, request, |mut stub, request| async move {
             stub.ensure_load_balancer(request).await
         })
         .await
@@ -154,16 +86,16 @@ impl Client {
         &self,
         request: v1::DeleteLoadBalancerRequest,
     ) -> Result<v1::DeleteLoadBalancerResponse> {
-        let (lane, deadline) = (lane(request.r#ref.as_ref()), deadline(request.wait));
-        self.call(lane, deadline, request, |mut stub, request| async move {
+        let call = Call::new(request.r#ref.as_ref(), request.wait);
+        self.call(call, request, |mut stub, request| async move {
             stub.delete_load_balancer(request).await
         })
         .await
     }
 
     pub async fn get(&self, request: v1::GetEndpointRequest) -> Result<v1::LoadBalancer> {
-        let (lane, deadline) = (lane(request.r#ref.as_ref()), deadline(request.wait));
-        let reply = self.call(lane, deadline, request, |mut stub, request| async move {
+        let call = Call::new(request.r#ref.as_ref(), request.wait);
+        let reply = self.call(call, request, |mut stub, request| async move {
             stub.get_endpoint(request).await
         });
         Ok(reply.await?.load_balancer.unwrap_or_default())
@@ -189,11 +121,13 @@ impl Client {
         &self,
         target: v1::LoadBalancerRef,
     ) -> Result<Streaming<v1::WatchEndpointResponse>> {
-        let lane = lane(Some(&target));
+        let call = Call { deadline: None, ..Call::new(Some(&target), None) };
         let request = v1::WatchEndpointRequest { r#ref: Some(target) };
-        self.call(lane, None, request, |mut stub, request| async move {
-            stub.watch_endpoint(request).await
-        })
+        self.call(
+            call,
+            request,
+            |mut stub, request| async move { stub.watch_endpoint(request).await },
+        )
         .await
     }
 
@@ -202,12 +136,12 @@ impl Client {
         &self,
         mut request: v1::ListLoadBalancersRequest,
     ) -> Result<Vec<v1::LoadBalancer>> {
-        let (lane, mut all) = (owner_lane(request.owner.as_ref()), Vec::new());
+        let call = Call { owner: hash(request.owner.as_ref()), ..Call::new(None, None) };
+        let mut all = Vec::new();
         loop {
-            let page =
-                self.call(lane, Some(DEADLINE), request.clone(), |mut stub, request| async move {
-                    stub.list_load_balancers(request).await
-                });
+            let page = self.call(call, request.clone(), |mut stub, request| async move {
+                stub.list_load_balancers(request).await
+            });
             let page = page.await?;
             all.extend(page.load_balancers);
             if page.next_page_token.is_empty() {
@@ -219,8 +153,7 @@ impl Client {
 
     async fn call<In: Clone, Out, F>(
         &self,
-        lane: usize,
-        deadline: Option<Duration>,
+        Call { owner, deadline, creates }: Call,
         message: In,
         send: impl Fn(Stub<Channel>, Request<In>) -> F,
     ) -> Result<Out>
@@ -233,7 +166,7 @@ impl Client {
         if let Some(token) = self.token()? {
             metadata.insert("authorization", token);
         }
-        let mut attempt = 0;
+        let (lane, mut attempt) = (usize::from(owner.to_le_bytes()[0]), 0);
         loop {
             let (stub, lanes) = {
                 let stubs = &self.0.lanes.lock().stubs;
@@ -248,9 +181,15 @@ impl Client {
             let error = match reply
                 .unwrap_or_else(|_| Err(Status::deadline_exceeded("the deadline passed")))
             {
-                Ok(reply) => return Ok(reply.into_inner()),
+                Ok(reply) => {
+                    self.0.doubts.lock().answered(owner, Instant::now());
+                    return Ok(reply.into_inner());
+                }
                 Err(status) => CallError::from(status),
             };
+            if creates && error.is_outage() {
+                self.0.doubts.lock().raise(owner, Instant::now());
+            }
             attempt += 1;
             if error.reason != SERVER_UNREACHABLE
                 || matches!(error.code, Code::DeadlineExceeded | Code::Cancelled)
@@ -266,7 +205,7 @@ impl Client {
 
     /// Rotated certificates matter only to a new connection, so this runs when one fails.
     fn reload_certificates(&self) {
-        let (mut lanes, files) = (self.0.lanes.lock(), modified(&self.0.remote));
+        let (mut lanes, files) = (self.0.lanes.lock(), self.0.remote.modified());
         if lanes.files != files {
             match self.0.remote.channels(self.0.each) {
                 Ok(stubs) => *lanes = Lanes { stubs, files },
@@ -302,26 +241,25 @@ impl Client {
     }
 }
 
-fn modified(remote: &Remote) -> Vec<Option<std::time::SystemTime>> {
-    let files = [&remote.server_ca, &remote.client_cert, &remote.client_key];
-    files
-        .into_iter()
-        .flatten()
-        .map(|path| path.metadata().and_then(|file| file.modified()).ok())
-        .collect()
+#[derive(Clone, Copy)]
+struct Call {
+    /// The owner's hash.
+    owner: u64,
+    /// A watch has none.
+    deadline: Option<Duration>,
+    creates: bool,
 }
 
-fn lane(target: Option<&v1::LoadBalancerRef>) -> usize {
-    owner_lane(target.and_then(|target| target.owner.as_ref()))
+impl Call {
+    fn new(target: Option<&v1::LoadBalancerRef>, wait: Option<prost_types::Duration>) -> Self {
+        let wait: Duration = wait.and_then(|wait| wait.try_into().ok()).unwrap_or_default();
+        let owner = hash(target.and_then(|target| target.owner.as_ref()));
+        Self { owner, deadline: Some(DEADLINE + wait), creates: false }
+    }
 }
 
-fn owner_lane(owner: Option<&v1::Owner>) -> usize {
+fn hash(owner: Option<&v1::Owner>) -> u64 {
     let mut hasher = DefaultHasher::new();
     owner.hash(&mut hasher);
-    usize::from(hasher.finish().to_le_bytes()[0])
-}
-
-#[expect(clippy::unnecessary_wraps, reason = "a watch has none")]
-fn deadline(wait: Option<prost_types::Duration>) -> Option<Duration> {
-    Some(DEADLINE + wait.and_then(|wait| wait.try_into().ok()).unwrap_or_default())
+    hasher.finish()
 }

@@ -7,11 +7,7 @@ use clap::{Args, builder::BoolishValueParser};
 
 use super::{daemon::kubeconfig, output::Format};
 use crate::{
-    api::{
-        MAX_WAIT,
-        client::{Client, Remote},
-        parse_port, v1,
-    },
+    api::{MAX_WAIT, Remote, client::Client, parse_port, v1},
     controller::{ADAPTERS, InfraCluster, target_of},
     k8s::Api,
     model::{Address, IpFamily, ServiceType, TrafficPolicy, flag, name, text::quote},

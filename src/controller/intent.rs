@@ -65,16 +65,19 @@ pub fn target(
     object: &InfraCluster,
     placement: &Placement,
 ) -> v1::LoadBalancerRef {
-    let meta = &object.meta;
     v1::LoadBalancerRef {
-        owner: Some(v1::Owner {
-            kind: adapter.kind.name.into(),
-            namespace: meta.namespace.clone(),
-            name: meta.name.clone(),
-        }),
+        owner: Some(owner(adapter, object)),
         name: placement.name.clone(),
         namespace: placement.namespace.clone(),
         kubeconfig_secret: object.secret(),
+    }
+}
+
+pub fn owner(adapter: &Adapter, object: &InfraCluster) -> v1::Owner {
+    v1::Owner {
+        kind: adapter.kind.name.into(),
+        namespace: object.meta.namespace.clone(),
+        name: object.meta.name.clone(),
     }
 }
 

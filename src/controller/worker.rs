@@ -6,11 +6,11 @@ mod manage;
 use std::sync::Arc;
 
 use serde_json::Value;
-use tokio::{sync::Notify, time::Instant};
+use tokio::sync::Notify;
 
 use super::{
     Shared,
-    intent::{Identity, Intent},
+    intent::{Identity, Intent, owner},
     object::{FINALIZER, InfraCluster, MANAGED_BY},
     options::{DRY_RUN, HAND_BACK, switch},
     placement::Placement,
@@ -33,10 +33,7 @@ pub struct ClusterWorker {
     cluster_changes: Option<Subscription>,
     follow: Follow,
     reporter: Reporter,
-    /// Whether the last Ensure ended without an answer, and so might still take effect.
-    unanswered: bool,
-    /// When a Delete first found nothing after that.
-    absent_since: Option<Instant>,
+    first_pass: bool,
 }
 
 impl Worker for ClusterWorker {
@@ -56,6 +53,9 @@ impl Worker for ClusterWorker {
         let shared = self.shared.clone();
         // A stale copy could undo a hand-back or miss a pause.
         shared.objects.started().await?;
+        if let Some(next) = self.delete_what_is_owed().await? {
+            return Ok(next);
+        }
         let Some(object) = shared.objects.get(&self.key) else { return Ok(Next::Forget) };
         let meta = &object.meta;
         let dry_run = meta.annotation(MANAGED_BY).is_none() && switch(meta, DRY_RUN) != Ok(false);
@@ -63,6 +63,9 @@ impl Worker for ClusterWorker {
             || (object.is_managed() && meta.has_finalizer(shared.adapter.upstream_finalizer));
         if !(if meta.is_deleting() { holds } else { object.is_managed() || dry_run }) {
             return Ok(Next::Forget);
+        }
+        if std::mem::take(&mut self.first_pass) && meta.has_finalizer(FINALIZER) {
+            shared.context.client.doubt(&owner(shared.adapter, &object));
         }
         self.cluster_changes = shared.clusters.subscribe(meta, &self.bell);
         let result = match shared.clusters.standing(meta).await? {
@@ -88,8 +91,7 @@ impl ClusterWorker {
             cluster_changes: None,
             follow: Follow::default(),
             reporter: Reporter::default(),
-            unanswered: false,
-            absent_since: None,
+            first_pass: true,
         }
     }
 

@@ -175,6 +175,7 @@ impl BalancerWorker {
             adopt_if: Some(serving.tenant.marks(service)),
             ..Default::default()
         };
+        let doubt = client.in_doubt(&serving.tenant.owner);
         if client.delete(request).await?.outcome() == v1::DeleteOutcome::Deleting {
             return self
                 .report(
@@ -200,7 +201,10 @@ impl BalancerWorker {
             latest = Some(self.write(service, "/status", json!({"status": {"conditions": conditions, "loadBalancer": {"ingress": null}}})).await?);
         }
         let service = latest.as_deref().unwrap_or(service);
-        self.write(service, "", json!({"metadata": {"finalizers": service.meta.finalizers_with(None, &[FINALIZER, UPSTREAM_FINALIZER])}})).await?;
+        let finalizers = service.meta.finalizers_with(None, &[FINALIZER, UPSTREAM_FINALIZER]);
+        self.write(service, "", json!({"metadata": {"finalizers": finalizers}})).await?;
+        // The sweep finds what arrives late, so the tenant need not wait for it.
+        doubt.inspect(|_| serving.orphaned.notify_one());
         Ok(Next::Forget)
     }
 

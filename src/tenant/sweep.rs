@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::session::Serving;
 use crate::{
@@ -10,15 +10,19 @@ use crate::{
     reconcile::{Backoff, Interruption},
 };
 
-/// Looks at the start, and whenever a Service goes without its finalizer.
+/// Looks at the start, when a Service goes without its finalizer, and when a doubt has ended.
 pub async fn sweep(serving: &Serving) {
     loop {
+        let doubt = serving.shared.context.client.in_doubt(&serving.tenant.owner);
         let mut backoff = Backoff::default();
         while let Err(error) = sweep_once(serving).await {
             tracing::debug!(%error, "cannot look for load balancers that are left over");
             sleep(backoff.next()).await;
         }
-        serving.orphaned.notified().await;
+        match doubt {
+            Some(left) => drop(timeout(left, serving.orphaned.notified()).await),
+            None => serving.orphaned.notified().await,
+        }
     }
 }
 

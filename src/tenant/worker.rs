@@ -39,6 +39,7 @@ pub struct TenantWorker {
     told: (HashSet<String>, HashSet<String>),
     /// Whether the last pass ended with the tenant's API in working order.
     healthy: bool,
+    first_pass: bool,
 }
 
 impl Worker for TenantWorker {
@@ -72,6 +73,9 @@ impl Worker for TenantWorker {
         }) else {
             return Ok(Next::Forget);
         };
+        if std::mem::take(&mut self.first_pass) && object.meta.has_finalizer(FINALIZER) {
+            shared.context.client.doubt(&tenant(&object, "").owner);
+        }
         let earlier = std::mem::replace(
             &mut self.changes,
             shared.clusters.subscribe(&object.meta, &self.bell).into_iter().collect(),
@@ -114,6 +118,7 @@ impl TenantWorker {
             follow: Follow::default(),
             told: Default::default(),
             healthy: false,
+            first_pass: true,
         }
     }
 

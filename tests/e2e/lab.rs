@@ -224,6 +224,19 @@ impl Lab {
         object
     }
 
+    /// Makes `service` again once `deletion` has removed it, as a create that was held up would.
+    pub async fn delete_and_straggle(&self, service: &str, deletion: impl Future) {
+        let made = self.infra.get(service).await;
+        deletion.await;
+        self.infra.vanishes(service).await;
+        let metadata: Value = ["name", "labels", "annotations"]
+            .into_iter()
+            .map(|key| (key, made["metadata"][key].clone()))
+            .collect();
+        let late = json!({"metadata": metadata, "spec": {"ports": [{"port": 80}]}});
+        self.infra.post(&self.service(""), late).await;
+    }
+
     /// Waits until an object's condition has `reason`, and returns the object.
     pub async fn cause(&self, object: &str, reason: &str) -> Value {
         self.management.until(object, |object| available(object)["reason"] == reason).await

@@ -1,11 +1,13 @@
 //! Cluster API's life cycle, and an address that survives edits, accidents and outages.
 
+use http::Method;
 use serde_json::{Value, json};
 use testbed::{
-    ControlPlane, Daemon, Link, Scratch, Setup, crds,
+    ControlPlane, Daemon, Link, Proxy, Scratch, Setup, crds,
     fixtures::{condition, kubevirt_cluster, rule, text},
     path,
 };
+use tokio::net::TcpListener;
 
 use crate::lab::*;
 
@@ -156,6 +158,72 @@ async fn deletion_waits_says_why_and_finishes_by_itself_unless_abandoned() {
         left.iter().map(|service| text(service, "/metadata/name")).collect::<Vec<_>>(),
         ["abandoned-lb"]
     );
+}
+
+#[tokio::test]
+async fn a_create_that_arrives_after_the_deletion_is_deleted_too() {
+    let lab = Lab::new("straggler").await;
+    let proxy = Proxy::start(lab.server.port).await;
+    let line = format!("controller --outage-grace 10ms --server http://127.0.0.1:{}", proxy.port);
+    let mut controller = lab.start(&line).await;
+    for name in ["unanswered", "restarted"] {
+        let object = lab.ready_cluster(name, "192.0.2.24").await;
+        let service = lab.service(&format!("{name}-lb"));
+        if name == "restarted" {
+            controller.process.kill();
+            controller.restart().await;
+        } else {
+            proxy.set(Link::Cut);
+            lab.cause(&object, "ServerUnreachable").await;
+            proxy.set(Link::Up);
+            lab.cause(&object, "Available").await;
+        }
+        lab.delete_and_straggle(&service, lab.management.delete(&object)).await;
+        lab.management.vanishes(&object).await;
+        assert!(lab.infra.get(&service).await.is_null(), "{name}");
+    }
+}
+
+#[tokio::test]
+async fn an_object_that_kubernetes_deletes_in_spite_of_the_finalizer_leaks_nothing() {
+    let lab = Lab::new("bypassed").await;
+    let _controller = lab.start("controller").await;
+    let mut manifest = kubevirt_cluster(lab.ns, "prod");
+    let annotations = manifest["metadata"]["annotations"].take();
+    let object = lab.management.owned(manifest, KUBEADM).await;
+
+    // A webhook that never answers holds the deletion after it has seen no finalizer.
+    let gate = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let webhook = json!({
+        "name": "gate.example.net", "admissionReviewVersions": ["v1"], "sideEffects": "None",
+        "failurePolicy": "Ignore", "timeoutSeconds": 30,
+        "clientConfig": {"url": format!("https://{}", gate.local_addr().unwrap())},
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": lab.ns}},
+        "rules": [{"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["DELETE"], "resources": ["kubevirtclusters"]}],
+    });
+    let webhooks = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+    lab.management
+        .post(webhooks, json!({"metadata": {"name": lab.ns}, "webhooks": [webhook]}))
+        .await;
+    let rehearsals = async {
+        loop {
+            lab.management
+                .send(Method::DELETE, &object, &json!({"dryRun": ["All"]}))
+                .await
+                .unwrap();
+        }
+    };
+    let _rehearsal = tokio::select! { held = gate.accept() => held, never = rehearsals => never };
+
+    let service = lab.service("prod-lb");
+    tokio::join!(lab.management.delete(&object), async {
+        let held = gate.accept().await.unwrap();
+        lab.management.annotate(&object, annotations).await;
+        lab.infra.appears(&service).await;
+        drop((gate, held));
+    });
+    assert!(lab.management.get(&object).await.is_null());
+    lab.infra.vanishes(&service).await;
 }
 
 #[tokio::test]

@@ -232,10 +232,16 @@ async fn nothing_leaks() {
     lab.infra.appears(&remade).await;
     tenant.kube.vanishes(&at("deleted")).await;
 
+    // The process that was killed may have had Ensures under way.
+    lab.delete_and_straggle(&remade, tenant.kube.delete(&at("remade"))).await;
+    lab.infra.vanishes(&remade).await;
+
+    controller.process.kill();
     tenant.plane.crash();
     let object = path("kubevirtclusters", lab.ns, "prod");
     lab.management.delete(&path("clusters", lab.ns, "prod")).await;
     lab.management.delete(&object).await;
+    lab.delete_and_straggle(&ours[4], controller.restart()).await;
     lab.management.vanishes(&object).await;
     assert_eq!(lab.infra.list(&lab.service("")).await, [Value::Null; 0]);
 }

@@ -1,15 +1,12 @@
 //! The two ways out: deletion, and the hand-back to upstream's controller.
 
-use std::time::Duration;
-
 use serde_json::json;
-use tokio::time::Instant;
 
 use super::{ClusterWorker, Result};
 use crate::{
     api::v1,
     controller::{
-        intent::{Identity, Intent, target},
+        intent::{Identity, Intent, owner, target},
         object::{FINALIZER, InfraCluster},
         options::{ABANDON, DELETE_NAMESPACE, switch},
         placement::Placement,
@@ -17,9 +14,6 @@ use crate::{
     },
     reconcile::{Cause, Next, Status},
 };
-
-/// How long a create whose answer was lost may still arrive at the infra cluster.
-const STRAGGLER: Duration = Duration::from_secs(10);
 
 impl ClusterWorker {
     pub(super) async fn finalize(&mut self, object: &InfraCluster) -> Result<Next> {
@@ -44,17 +38,14 @@ impl ClusterWorker {
                 adopt_if: identity.and_then(Identity::take_over).filter(|_| object.is_managed()),
                 ..Default::default()
             };
+            let doubt =
+                shared.context.client.in_doubt(&owner(shared.adapter, object)).filter(|_| !abandon);
             let reply = shared.context.client.delete(request).await;
             let findings = reply
                 .as_ref()
                 .ok()
                 .and_then(|reply| Cause::of_findings(Status::False, &reply.findings));
-            let absent =
-                reply.as_ref().is_ok_and(|reply| reply.outcome() == v1::DeleteOutcome::Absent);
-            let since = (absent && self.unanswered && !abandon)
-                .then(|| *self.absent_since.get_or_insert_with(Instant::now));
-            let straggler = since.and_then(|since| STRAGGLER.checked_sub(since.elapsed()));
-            let obstacle = match (reply.map(|reply| reply.outcome()), findings, straggler) {
+            let obstacle = match (reply.map(|reply| reply.outcome()), findings, doubt) {
                 (Err(error), ..) => Some((Cause::of_error(&error), Some(Next::Retry))),
                 (Ok(v1::DeleteOutcome::Deleting), held, _) => Some((
                     held.unwrap_or_else(|| {
@@ -104,6 +95,25 @@ impl ClusterWorker {
         )
         .await?;
         Ok(Next::Forget)
+    }
+
+    /// Cleans up after an object that went in spite of the finalizer. `None` once that is done.
+    pub(super) async fn delete_what_is_owed(&self) -> Result<Option<Next>> {
+        let (client, owed) = (&self.shared.context.client, &self.shared.owed);
+        let Some(request) = owed.lock().get(&self.key).cloned() else { return Ok(None) };
+        let doubt =
+            request.r#ref.as_ref().and_then(|target| client.in_doubt(target.owner.as_ref()?));
+        match client.delete(request).await {
+            Err(error) if error.is_outage() => return Err(error.into()),
+            // There is no object left to show it on, and a successor must not wait for ever.
+            Err(error) => {
+                tracing::warn!(object = %self.key, %error, "the object is gone, and its Service may be left behind")
+            }
+            Ok(_) if let Some(left) = doubt => return Ok(Some(Next::After(left))),
+            Ok(_) => {}
+        }
+        owed.lock().remove(&self.key);
+        Ok(None)
     }
 
     pub(super) async fn hand_back(&mut self, intent: &Intent<'_>) -> Result<Next> {

@@ -35,7 +35,7 @@ impl ClusterWorker {
         let object = placed.as_deref().unwrap_or(object);
 
         self.follow.before_call(client, &intent.target(&placement)).await;
-        let reply = self.ensure(intent, &placement).await?;
+        let reply = client.ensure(intent.ensure(&placement)).await?;
         let balancer = reply.load_balancer.clone().unwrap_or_default();
         let exists = balancer.state() != v1::State::Deleting;
         let unpublished = placement.published.is_none();
@@ -69,16 +69,6 @@ impl ClusterWorker {
         } else {
             next
         })
-    }
-
-    async fn ensure(
-        &mut self,
-        intent: &Intent<'_>,
-        placement: &Placement,
-    ) -> Result<v1::EnsureLoadBalancerResponse> {
-        let reply = self.shared.context.client.ensure(intent.ensure(placement)).await;
-        self.unanswered = reply.as_ref().is_err_and(CallError::is_outage);
-        Ok(reply?)
     }
 
     /// The recorded place once a Service of this object's is there. Until then, edits can move it.

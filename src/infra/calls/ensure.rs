@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use serde_json::Value;
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
 use super::{ATTEMPTS, to_the_end};
 use crate::{
@@ -53,9 +54,11 @@ impl Session {
         } else {
             let (session, request, place, caller) =
                 (self.clone(), request.clone(), place.clone(), caller.clone());
+            let left = CancellationToken::new();
+            let _waiting = left.clone().drop_guard();
             to_the_end(Box::pin(async move {
                 session
-                    .converge(&request, &place, cached, &caller)
+                    .converge(&request, &place, cached, &caller, &left)
                     .await
                     .map_err(|error| error.at(&place))
             }))
@@ -87,10 +90,15 @@ impl Session {
         place: &Place,
         mut current: Option<Arc<Service>>,
         caller: &str,
+        left: &CancellationToken,
     ) -> Result<Done> {
         let _turn = self.cluster.turn_to_write(place).await;
         let mut attempt = 1;
         loop {
+            // It may have deleted the Service through another replica by now.
+            if left.is_cancelled() {
+                return Err(Reason::Conflict.error("the caller has left"));
+            }
             let (planned, cached) =
                 (plan(request, place, current.as_deref()), attempt == 1 && current.is_some());
             // A refusal that rests on the cache is checked against the API server.

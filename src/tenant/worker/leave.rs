@@ -17,7 +17,9 @@ impl TenantWorker {
             session.stop_serving().await;
         }
         let abandon = switch(&object.meta, ABANDON) == Ok(true);
-        let obstacle = match self.delete_all(&tenant(object, "")).await {
+        let tenant = tenant(object, "");
+        let doubt = self.shared.context.client.in_doubt(&tenant.owner).filter(|_| !abandon);
+        let obstacle = match self.delete_all(&tenant).await {
             Err(error) if !abandon => return Err(error.into()),
             Err(error) => Some(Cause::of_error(&error)),
             Ok(held) => held,
@@ -35,6 +37,7 @@ impl TenantWorker {
                     .await;
                 return Ok(Next::OnChange);
             }
+            None if let Some(left) = doubt => return Ok(Next::After(left)),
             None => {}
         }
         self.write(

@@ -1,0 +1,107 @@
+//! The flags that say how to reach the server, and the connections that they describe.
+
+use std::{
+    path::PathBuf,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context, bail};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+
+use super::v1::load_balancer_service_client::LoadBalancerServiceClient as Stub;
+
+const PING: Duration = Duration::from_secs(5);
+
+/// How to reach the server.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Server")]
+pub struct Remote {
+    /// The infralb server; several replicas may be separated by commas
+    #[arg(
+        long,
+        env = "INFRALB_SERVER",
+        value_name = "URL",
+        value_delimiter = ',',
+        default_value = "http://127.0.0.1:50051"
+    )]
+    server: Vec<String>,
+    /// The PEM certificates that sign the server's [default: the system's]
+    #[arg(long, env = "INFRALB_SERVER_CA", value_name = "FILE")]
+    server_ca: Option<PathBuf>,
+    /// A ServiceAccount token for the audience `infralb`, read again as it rotates
+    #[arg(long, env = "INFRALB_TOKEN_FILE", value_name = "FILE")]
+    pub(super) token_file: Option<PathBuf>,
+    /// A PEM certificate, for a server that has --client-ca
+    #[arg(long, env = "INFRALB_CLIENT_CERT", value_name = "FILE", requires = "client_key")]
+    client_cert: Option<PathBuf>,
+    /// The key of --client-cert
+    #[arg(long, env = "INFRALB_CLIENT_KEY", value_name = "FILE", requires = "client_cert")]
+    client_key: Option<PathBuf>,
+}
+
+impl Remote {
+    /// When each certificate file was last changed.
+    pub(super) fn modified(&self) -> Vec<Option<SystemTime>> {
+        let files = [&self.server_ca, &self.client_cert, &self.client_key];
+        files
+            .into_iter()
+            .flatten()
+            .map(|path| path.metadata().and_then(|file| file.modified()).ok())
+            .collect()
+    }
+
+    pub(super) fn channels(&self, each: usize) -> anyhow::Result<Vec<Stub<Channel>>> {
+        let endpoints = self
+            .server
+            .iter()
+            .map(|url| self.endpoint(url.trim()))
+            .collect::<anyhow::Result<Vec<_>>>()?;
+        let lanes = endpoints.iter().cycle().take(each * endpoints.len());
+        Ok(lanes
+            .map(|endpoint| Stub::new(endpoint.connect_lazy()).max_decoding_message_size(64 << 20))
+            .collect())
+    }
+
+    fn endpoint(&self, url: &str) -> anyhow::Result<Endpoint> {
+        let endpoint = Endpoint::from_shared(url.to_owned())
+            .context("--server is no URL")?
+            .connect_timeout(PING)
+            .http2_keep_alive_interval(PING)
+            .keep_alive_timeout(PING)
+            .http2_max_header_list_size(64 << 10);
+        let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
+        match endpoint.uri().scheme_str() {
+            Some("https") => Ok(endpoint
+                .tls_config(self.tls()?.domain_name(host))
+                .context("cannot use --server-ca, --client-cert or --client-key")?),
+            Some("http") if self.server_ca.is_some() => {
+                bail!("--server-ca needs an https:// --server")
+            }
+            Some("http") => {
+                let local = host == "localhost"
+                    || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
+                anyhow::ensure!(
+                    local || self.token_file.is_none(),
+                    "--token-file needs an https:// --server, or the token would travel in plain text"
+                );
+                Ok(endpoint)
+            }
+            _ => bail!("--server must start with http:// or https://"),
+        }
+    }
+
+    fn tls(&self) -> anyhow::Result<ClientTlsConfig> {
+        let read = |path: &PathBuf| {
+            std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+        };
+        let mut tls = ClientTlsConfig::new().timeout(PING);
+        tls = match &self.server_ca {
+            Some(ca) => tls.ca_certificate(Certificate::from_pem(read(ca)?)),
+            None => tls.with_native_roots(),
+        };
+        if let (Some(cert), Some(key)) = (&self.client_cert, &self.client_key) {
+            tls = tls.identity(Identity::from_pem(read(cert)?, read(key)?));
+        }
+        Ok(tls)
+    }
+}
