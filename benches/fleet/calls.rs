@@ -4,16 +4,15 @@ use std::time::{Duration, Instant};
 
 use infralb::v1::{self, load_balancer_service_client::LoadBalancerServiceClient as Rpc};
 use testbed::path;
-use tonic::{
-    Request,
-    metadata::AsciiMetadataValue,
-    transport::{Certificate, Channel, ClientTlsConfig},
-};
 
 use crate::{
+    caller::Caller,
     measure::{each, median, row, tally, timed},
     rig::{self, Rig},
 };
+
+/// The three kinds of warm call take turns this often.
+const ROUNDS: u8 = 15;
 
 pub async fn run() {
     let rig = Rig::start().await;
@@ -60,52 +59,44 @@ pub async fn run() {
 
 async fn warm(rig: &Rig, guarded: bool) {
     let server = rig.server(guarded).await;
-    let endpoint = if guarded {
-        let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(rig.authority.pem()));
-        Channel::from_shared(server.tls_url()).expect("a URL").tls_config(tls).expect("a CA")
-    } else {
-        Channel::from_shared(server.url()).expect("a URL")
-    };
-    let token: Option<AsciiMetadataValue> =
-        guarded.then(|| format!("Bearer {}", rig.token).parse().expect("a token"));
-    let rpc = Rpc::with_interceptor(
-        endpoint.connect().await.expect("a server"),
-        move |mut request: Request<()>| {
-            token.clone().map(|token| request.metadata_mut().insert("authorization", token));
-            Ok(request)
-        },
-    );
     let get = v1::GetEndpointRequest { r#ref: Some(rig::target("ours-0")), ..Default::default() };
-    let get = async || drop(rpc.clone().get_endpoint(get.clone()).await.expect("a reply"));
-    let ensure = async || {
-        drop(rpc.clone().ensure_load_balancer(rig::ensure("ours-0")).await.expect("a reply"));
-    };
+    let get = Caller::new(rig, &server, guarded, "GetEndpoint", &get).await;
+    let ensure =
+        Caller::new(rig, &server, guarded, "EnsureLoadBalancer", &rig::ensure("ours-0")).await;
+    let (get, ensure) = (async || get.call().await, async || ensure.call().await);
     // An administrator's GET is the API server's cheapest: no audit, no RBAC, no queue.
     let (admin, service) = (rig.infra.plane.kube(), path("services", "lab", "ours-0"));
-    let bare = rate(async || drop(admin.text(&service).await.expect("a Service"))).await;
+    let bare = async || drop(admin.text(&service).await.expect("a Service"));
 
-    tokio::join!(get(), ensure());
-    let mut rates = [0.0; 2];
-    let requests =
-        rig.requests_during(async { rates = [rate(get).await, rate(ensure).await] }).await;
+    let round = async || [rate(&get).await, rate(&ensure).await, rate(&bare).await];
+    round().await;
+    let mut rounds = Vec::new();
+    let requests = rig.requests_during(async {
+        for _ in 0..ROUNDS {
+            rounds.push(round().await);
+        }
+    });
+    let requests = tally(requests.await);
+    let [get, ensure, bare] = [0, 1, 2]
+        .map(|index| rounds.iter().map(|round| round[index]).sum::<f64>() / f64::from(ROUNDS));
     let how = if guarded { ", with TLS and authentication" } else { "" };
-    for (call, rate) in ["Warm GetEndpoint", "Unchanged Ensure"].into_iter().zip(rates) {
+    for (call, rate) in [("Warm GetEndpoint", get), ("Unchanged Ensure", ensure)] {
         println!("| {call}{how} | {rate:.0}/s | {bare:.0}/s | {:.1}× |", rate / bare);
     }
-    println!("| API requests during those two | {} | | |", tally(requests));
+    println!("| API requests during those two | {requests} | | |");
 }
 
-/// Calls a second, over three seconds with 64 in flight.
+/// Calls a second, over one second with 128 callers.
 async fn rate(call: impl AsyncFn()) -> f64 {
     let started = Instant::now();
     let caller = async |_| {
         let mut calls = 0u32;
-        while started.elapsed() < Duration::from_secs(3) {
+        while started.elapsed() < Duration::from_secs(1) {
             call().await;
             calls += 1;
         }
         calls
     };
-    let calls: u32 = futures::future::join_all((0..64).map(caller)).await.into_iter().sum();
+    let calls: u32 = futures::future::join_all((0..128).map(caller)).await.into_iter().sum();
     f64::from(calls) / started.elapsed().as_secs_f64()
 }

@@ -30,40 +30,41 @@ pub struct Fleet {
     pub name: &'static str,
     count: usize,
     layout: Layout,
+    rounds: u8,
+}
+
+struct Running {
+    /// The servers, and then the controller.
+    daemons: Vec<Daemon>,
+    rig: Rig,
+    /// MiB, before the controller saw the fleet.
+    idle: u64,
+    all_ready: Duration,
 }
 
 pub const FLEETS: [Fleet; 7] = [
-    Fleet { name: "500", count: 500, layout: Layout::OneNamespace },
-    Fleet { name: "1000", count: 1_000, layout: Layout::OneNamespace },
-    Fleet { name: "5000", count: 5_000, layout: Layout::OneNamespace },
-    Fleet { name: "500-spread", count: 500, layout: Layout::Spread },
-    Fleet { name: "5000-spread", count: 5_000, layout: Layout::Spread },
-    Fleet { name: "500-tokens", count: 500, layout: Layout::OwnTokens },
-    Fleet { name: "1000-deployed", count: 1_000, layout: Layout::AsDeployed },
+    Fleet { name: "500", count: 500, layout: Layout::OneNamespace, rounds: 3 },
+    Fleet { name: "1000", count: 1_000, layout: Layout::OneNamespace, rounds: 3 },
+    Fleet { name: "5000", count: 5_000, layout: Layout::OneNamespace, rounds: 1 },
+    Fleet { name: "500-spread", count: 500, layout: Layout::Spread, rounds: 3 },
+    Fleet { name: "5000-spread", count: 5_000, layout: Layout::Spread, rounds: 1 },
+    Fleet { name: "500-tokens", count: 500, layout: Layout::OwnTokens, rounds: 1 },
+    Fleet { name: "1000-deployed", count: 1_000, layout: Layout::AsDeployed, rounds: 1 },
 ];
 
 impl Fleet {
     pub async fn run(self) {
-        let bare = self.bare_writes(&self.prepare().await).await;
-        let (rig, deployed) = (self.prepare().await, self.layout == Layout::AsDeployed);
-        let _stand_in = StandIn::start(rig.infra.bare.clone());
-        let mut daemons = vec![rig.server(deployed).await];
-        if deployed {
-            daemons.push(rig.server(true).await);
-        }
-        let idle = idle_memory(&rig, &daemons, deployed).await;
-
-        let mut watch = Watch::open(&rig.management.bare, &path("kubevirtclusters", "", "")).await;
-        let ours = timed(async {
-            daemons.push(rig.controller("controller", &daemons, deployed).await);
-            let mut ready = HashSet::new();
-            while ready.len() < self.count {
-                let event: Value =
-                    serde_json::from_str(&watch.sees(&[r#""ready":true"#]).await).expect("JSON");
-                ready.insert(text(&event, "/object/metadata/name").to_owned());
+        // The machine's speed drifts, so the two take turns, and the best time of each counts.
+        let (mut ours, mut bare, mut round) = (Duration::MAX, Duration::MAX, 0);
+        let Running { mut daemons, rig, idle, .. } = loop {
+            bare = bare.min(self.bare_writes(&self.prepare().await).await);
+            let running = self.start().await;
+            ours = ours.min(running.all_ready);
+            round += 1;
+            if round == self.rounds {
+                break running;
             }
-        })
-        .await;
+        };
         let busy = connections(&daemons[0], rig.infra.plane.port);
 
         settle(&daemons).await;
@@ -83,6 +84,30 @@ impl Fleet {
             ours.div_duration_f64(bare),
             tally(restart.into_iter().filter(is_write)),
         );
+    }
+
+    /// Starts the controller on a fresh fleet, and returns once every cluster is ready.
+    async fn start(self) -> Running {
+        let (rig, deployed) = (self.prepare().await, self.layout == Layout::AsDeployed);
+        let _stand_in = StandIn::start(rig.infra.bare.clone());
+        let mut daemons = vec![rig.server(deployed).await];
+        if deployed {
+            daemons.push(rig.server(true).await);
+        }
+        let idle = idle_memory(&rig, &daemons, deployed).await;
+
+        let mut watch = Watch::open(&rig.management.bare, &path("kubevirtclusters", "", "")).await;
+        let all_ready = timed(async {
+            daemons.push(rig.controller("controller", &daemons, deployed).await);
+            let mut ready = HashSet::new();
+            while ready.len() < self.count {
+                let event: Value =
+                    serde_json::from_str(&watch.sees(&[r#""ready":true"#]).await).expect("JSON");
+                ready.insert(text(&event, "/object/metadata/name").to_owned());
+            }
+        })
+        .await;
+        Running { daemons, rig, idle, all_ready }
     }
 
     fn is_spread(self) -> bool {

@@ -3,6 +3,7 @@
 //! The parts are `calls`, `addresses`, `tenants`, and the names in [`fleets::FLEETS`].
 
 mod addresses;
+mod caller;
 mod calls;
 mod fleets;
 mod measure;

@@ -26,6 +26,15 @@ use crate::{
 
 type Result<T> = std::result::Result<T, Interruption>;
 
+/// Whether this pass has seen the object's Service.
+#[derive(Clone, Copy, PartialEq)]
+enum Seen {
+    No,
+    Yes,
+    /// Another pass follows, so the Event need not delay other clusters' readiness.
+    JustPublished,
+}
+
 pub struct ClusterWorker {
     shared: Arc<Shared>,
     key: Key,
@@ -77,7 +86,7 @@ impl Worker for ClusterWorker {
             }
         };
         let Err(Interruption::Call(error)) = result else { return result };
-        let next = self.report(&Cause::of_error(&error), false).await?;
+        let next = self.report(&Cause::of_error(&error), Seen::No).await?;
         Ok(if error.needs_an_edit() { next } else { Next::Retry })
     }
 }
@@ -122,18 +131,19 @@ impl ClusterWorker {
     }
 
     async fn refuse(&mut self, reason: &str, message: &str) -> Result<Next> {
-        self.report(&Cause::new(Status::False, reason, message), false).await
+        self.report(&Cause::new(Status::False, reason, message), Seen::No).await
     }
 
-    /// Shows `cause` on the newest object. `exists` says that its Service was just seen.
-    async fn report(&mut self, cause: &Cause, exists: bool) -> Result<Next> {
+    /// Shows `cause` on the newest object.
+    async fn report(&mut self, cause: &Cause, seen: Seen) -> Result<Next> {
         let Some(object) = self.shared.objects.get(&self.key) else { return Ok(Next::Forget) };
         let adapter = self.shared.adapter;
         // `clusterctl move` drops the status, but the placement remembers.
         let published = Placement::of(&object.meta).is_ok_and(|placement| {
             placement.is_some_and(|placement| placement.published.is_some())
         });
-        let ready = object.status.ready || (object.endpoint().is_some() && (exists || published));
+        let ready =
+            object.status.ready || (object.endpoint().is_some() && (seen != Seen::No || published));
         let delay = self.reporter.delay(
             cause,
             ready && !object.meta.is_deleting(),
@@ -147,7 +157,9 @@ impl ClusterWorker {
         if let Some(patch) = status::status(adapter, &object, cause, ready).filter(|_| ours) {
             self.write(&object, "/status", patch).await?;
         }
-        if self.reporter.is_news(cause, ours && status::is_shown(adapter, &object, cause)) {
+        if seen == Seen::JustPublished {
+            self.reporter.owe();
+        } else if self.reporter.is_news(cause, ours && status::is_shown(adapter, &object, cause)) {
             self.event(&object, cause.is_warning(), &cause.reason, &cause.message).await;
         }
         Ok(Next::OnChange)

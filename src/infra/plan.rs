@@ -1,5 +1,10 @@
 //! Decides what an Ensure writes: desired + observed → action.
 
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::LazyLock,
+};
+
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -63,6 +68,20 @@ pub fn plan(request: &Ensure, place: &Place, current: Option<&Service>) -> Resul
     }
     let (patch, changed) = difference(current, &next);
     Ok(Plan::Update { patch, changed, adopts })
+}
+
+/// Whether the plan is to keep `current`. Most Ensures are repeats, so the answer is remembered.
+pub fn is_satisfied(request: &Ensure, place: &Place, current: &Service) -> bool {
+    static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    let hash = HASHER.hash_one(request);
+    if current.satisfies.get() == Some(&hash) {
+        return true;
+    }
+    let keeps = matches!(plan(request, place, Some(current)), Ok(Plan::Keep));
+    if keeps {
+        current.satisfies.get_or_init(|| hash);
+    }
+    keeps
 }
 
 /// The patch that gives up ownership and leaves the rest.

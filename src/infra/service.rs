@@ -1,6 +1,9 @@
 //! A Service, reduced to what infralb reads or writes, and what infralb stores on it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::OnceLock,
+};
 
 use k8s_openapi::{apimachinery::pkg::util::intstr::IntOrString, jiff::Timestamp};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -32,6 +35,8 @@ pub struct Service {
     pub conditions: Box<[Condition]>,
     /// When the status was last written, to the second.
     pub status_written: Option<Timestamp>,
+    /// The hash of a request that this version is known to satisfy.
+    pub satisfies: OnceLock<u64>,
 }
 
 /// Unset fields serialize as null, which a merge patch takes as a removal.
@@ -211,6 +216,7 @@ impl From<Wire> for Service {
         spec.cluster_ips.shrink_to_fit();
         Self {
             status_written: writes.filter_map(|manager| manager.time).max(),
+            satisfies: OnceLock::new(),
             meta: metadata.meta,
             spec,
             ingress: ingress

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Address, Finding, Labels, LoadBalancer, Owner, Place, SecretRef, Spec, Target};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Ensure {
     pub target: Target,
     pub spec: Spec,
@@ -16,7 +16,7 @@ pub struct Ensure {
 }
 
 /// Recognizes a Service that an earlier manager made. An empty field matches any.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash)]
 pub struct ServiceMatch {
     pub selector: Labels,
     pub labels: Labels,

@@ -9,7 +9,7 @@ use strum::{Display, EnumString};
 use super::Labels;
 
 /// A checked spec. `None` and empty mean that the caller does not mention the field.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash)]
 pub struct Spec {
     pub service_type: Option<ServiceType>,
     /// Never empty.

@@ -39,7 +39,7 @@ impl fmt::Display for SecretRef {
 }
 
 /// A load balancer as a caller names it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Target {
     pub owner: Owner,
     pub name: String,

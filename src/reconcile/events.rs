@@ -95,6 +95,11 @@ impl Reporter {
         held_until.max(paced_until)?.checked_duration_since(Instant::now())
     }
 
+    /// Makes the next cause news, even if the object shows it by then.
+    pub fn owe(&mut self) {
+        self.told = Some((0, 0));
+    }
+
     /// Records `cause` as told, and says whether it is news. `shown` says whether the object
     /// itself shows it, which is all there is to go by after a restart.
     pub fn is_news(&mut self, cause: &Cause, shown: bool) -> bool {

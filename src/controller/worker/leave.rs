@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{ClusterWorker, Result};
+use super::{ClusterWorker, Result, Seen};
 use crate::{
     api::v1,
     controller::{
@@ -75,7 +75,7 @@ impl ClusterWorker {
                         cause.message
                     );
                     let reported = self
-                        .report(&Cause::new(cause.status, &cause.reason, &message), false)
+                        .report(&Cause::new(cause.status, &cause.reason, &message), Seen::No)
                         .await?;
                     return Ok(next.unwrap_or(reported));
                 }
@@ -107,7 +107,7 @@ impl ClusterWorker {
             Err(error) if error.is_outage() => return Err(error.into()),
             // There is no object left to show it on, and a successor must not wait for ever.
             Err(error) => {
-                tracing::warn!(object = %self.key, %error, "the object is gone, and its Service may be left behind")
+                tracing::warn!(object = %self.key, %error, "the object is gone, and its Service may be left behind");
             }
             Ok(_) if let Some(left) = doubt => return Ok(Some(Next::After(left))),
             Ok(_) => {}

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{ClusterWorker, Result};
+use super::{ClusterWorker, Result, Seen};
 use crate::{
     api::{status::CallError, v1},
     controller::{intent::Intent, placement::Placement, status},
@@ -45,7 +45,12 @@ impl ClusterWorker {
         if let Some(patch) = status::place(shared.adapter, object, &placement, exists) {
             self.write(object, "", patch).await?;
         }
-        let next = self.report(&Cause::of_balancer(&balancer), exists).await?;
+        let seen = match (exists, unpublished && placement.published.is_some()) {
+            (false, _) => Seen::No,
+            (true, false) => Seen::Yes,
+            (true, true) => Seen::JustPublished,
+        };
+        let next = self.report(&Cause::of_balancer(&balancer), seen).await?;
 
         let service = format!("Service {}/{}", placement.namespace, placement.service);
         match reply.outcome() {
@@ -64,11 +69,7 @@ impl ClusterWorker {
             _ => {}
         }
         // Another pass stores the published address on the Service, after others have had their turn.
-        Ok(if unpublished && placement.published.is_some() {
-            Next::After(Duration::ZERO)
-        } else {
-            next
-        })
+        Ok(if seen == Seen::JustPublished { Next::After(Duration::ZERO) } else { next })
     }
 
     /// The recorded place once a Service of this object's is there. Until then, edits can move it.
@@ -171,7 +172,7 @@ impl ClusterWorker {
         if let Some(patch) = status::place(shared.adapter, object, &placement, false) {
             self.write(object, "", patch).await?;
         }
-        self.report(&Cause::of_balancer(&balancer), true).await
+        self.report(&Cause::of_balancer(&balancer), Seen::Yes).await
     }
 
     pub(super) async fn dry_run(&mut self, intent: &Intent<'_>) -> Result<Next> {
@@ -198,7 +199,7 @@ impl ClusterWorker {
                 ),
             }
         };
-        self.report(&Cause::new(Status::True, "DryRun", &message), false).await
+        self.report(&Cause::new(Status::True, "DryRun", &message), Seen::No).await
     }
 }
 

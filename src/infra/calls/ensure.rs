@@ -10,7 +10,7 @@ use super::{ATTEMPTS, to_the_end};
 use crate::{
     infra::{
         Session, describe, namespace,
-        plan::{Plan, plan},
+        plan::{Plan, is_satisfied, plan},
         service::Service,
     },
     k8s::{Failure, Kind, Mode, Written},
@@ -47,9 +47,7 @@ impl Session {
         let place = self.place(&request.target)?;
         namespace::may_write(&place)?;
         let cached = self.cluster.service(&place).await?;
-        let done = if cached.is_some()
-            && matches!(plan(request, &place, cached.as_deref()), Ok(Plan::Keep))
-        {
+        let done = if cached.as_ref().is_some_and(|cached| is_satisfied(request, &place, cached)) {
             Done::new(cached, EnsureOutcome::Unchanged)
         } else {
             let (session, request, place, caller) =
