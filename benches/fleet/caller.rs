@@ -74,6 +74,7 @@ impl Caller {
     }
 }
 
+#[expect(deprecated, reason = "ring is the provider that the server uses")]
 fn tls(rig: &Rig) -> TlsConnector {
     let mut roots = RootCertStore::empty();
     let authority = CertificateDer::from_pem_slice(rig.authority.pem().as_bytes());

@@ -43,10 +43,10 @@ struct Running {
 }
 
 pub const FLEETS: [Fleet; 7] = [
-    Fleet { name: "500", count: 500, layout: Layout::OneNamespace, rounds: 3 },
+    Fleet { name: "500", count: 500, layout: Layout::OneNamespace, rounds: 1 },
     Fleet { name: "1000", count: 1_000, layout: Layout::OneNamespace, rounds: 3 },
     Fleet { name: "5000", count: 5_000, layout: Layout::OneNamespace, rounds: 1 },
-    Fleet { name: "500-spread", count: 500, layout: Layout::Spread, rounds: 3 },
+    Fleet { name: "500-spread", count: 500, layout: Layout::Spread, rounds: 1 },
     Fleet { name: "5000-spread", count: 5_000, layout: Layout::Spread, rounds: 1 },
     Fleet { name: "500-tokens", count: 500, layout: Layout::OwnTokens, rounds: 1 },
     Fleet { name: "1000-deployed", count: 1_000, layout: Layout::AsDeployed, rounds: 1 },

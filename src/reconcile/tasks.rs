@@ -2,7 +2,11 @@
 
 use std::{
     collections::{HashMap, hash_map::Entry},
-    sync::Arc,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -10,7 +14,7 @@ use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, Semaphore},
-    time::sleep,
+    time::{sleep, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
@@ -57,18 +61,42 @@ impl Backoff {
     }
 }
 
-/// Limits the passes that run at once. Retries queue apart, and a slow pass gives up its turn,
+/// Limits the passes that run at once. Retries queue apart, and a stuck pass gives up its turn,
 /// so objects of a dead cluster cannot crowd out the others.
 pub struct Turns {
     fresh: Semaphore,
     retries: Semaphore,
+    /// How many passes have ended within their turn.
+    ended: AtomicUsize,
 }
 
 impl Turns {
-    const SLOW: Duration = Duration::from_millis(500);
+    const TICK: Duration = Duration::from_millis(500);
+    const MAX_TICKS: u8 = 8;
 
     pub fn new(at_once: usize) -> Arc<Self> {
-        Arc::new(Self { fresh: Semaphore::new(at_once), retries: Semaphore::new(at_once) })
+        Arc::new(Self {
+            fresh: Semaphore::new(at_once),
+            retries: Semaphore::new(at_once),
+            ended: AtomicUsize::new(0),
+        })
+    }
+
+    /// While other passes end, a slow one means a busy API server, and more would swamp it.
+    async fn hold<T>(&self, turn: impl Sized, pass: impl Future<Output = T>) -> T {
+        let mut pass = pin!(pass);
+        for _ in 0..Self::MAX_TICKS {
+            let ended = self.ended.load(Relaxed);
+            if let Ok(result) = timeout(Self::TICK, &mut pass).await {
+                self.ended.fetch_add(1, Relaxed);
+                return result;
+            }
+            if self.ended.load(Relaxed) == ended {
+                break;
+            }
+        }
+        drop(turn);
+        pass.await
     }
 }
 
@@ -127,16 +155,7 @@ async fn work<W: Worker>(
         let turn = if failing { &turns.retries } else { &turns.fresh }.acquire().await;
         // This pass sees whatever rang while it waited for its turn.
         futures::FutureExt::now_or_never(bell.notified());
-        let next = Box::pin(async {
-            let mut pass = std::pin::pin!(pass(&mut *worker, &key));
-            if let Ok(next) = tokio::time::timeout(Turns::SLOW, &mut pass).await {
-                drop(turn);
-                return next;
-            }
-            drop(turn);
-            pass.await
-        })
-        .await;
+        let next = Box::pin(turns.hold(turn, Box::pin(pass(&mut *worker, &key)))).await;
         failing = next == Next::Retry;
         let delay = match next {
             Next::Forget if tasks.upgrade().is_none_or(|tasks| tasks.retire(&key, &bell)) => return,
@@ -180,4 +199,32 @@ async fn pass(worker: &mut impl Worker, key: &Key) -> Next {
         ])
         .inc();
     next
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    /// For how many ticks a pass that never ends keeps its turn.
+    async fn kept(others_end: bool) -> u8 {
+        let (turns, mut ticks) = (Turns::new(1), 0);
+        let mut stuck = pin!(turns.hold(turns.fresh.acquire().await, std::future::pending::<()>()));
+        stuck.as_mut().now_or_never();
+        while turns.fresh.available_permits() == 0 {
+            if others_end {
+                turns.hold((), async {}).await;
+            }
+            sleep(Turns::TICK + Duration::from_millis(2)).await;
+            stuck.as_mut().now_or_never();
+            ticks += 1;
+        }
+        ticks
+    }
+
+    #[tokio::test]
+    async fn a_slow_pass_keeps_its_turn_only_while_others_end_and_never_for_long() {
+        assert_eq!((kept(false).await, kept(true).await), (1, Turns::MAX_TICKS));
+    }
 }
