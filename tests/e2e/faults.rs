@@ -222,7 +222,12 @@ async fn nothing_leaks_or_moves_and_everything_settles() {
                     [&mut work.lab.server, &mut second][index].restart().await;
                 }
                 Fault::KillController => controller.restart().await,
-                Fault::KillInfra => infra.resume().await,
+                Fault::KillInfra => {
+                    // kube-apiserver exits if new Services keep upsetting its first check of node ports.
+                    links[0].set(Link::Cut);
+                    infra.resume().await;
+                    links[0].set(Link::Up);
+                }
                 Fault::Break(index, _) => links[index].set(Link::Up),
                 Fault::StallInfra => {
                     until("the stall is noticed", async || broken(&work.lab.server) > before).await;
