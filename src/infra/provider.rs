@@ -77,6 +77,16 @@ const FAILURES: &[Known] = &[
         "Make a node of the infra cluster Ready, without the label node.kubernetes.io/exclude-from-external-load-balancers."),
     row("DeleteLoadBalancerFailed", &[], ProviderError,
         "Remove what keeps the cloud from deleting the load balancer; its controller then tries again."),
+    // The API server's own check of cluster IPs and node ports
+    row("", &["please recreate service"], ProviderError,
+        "Delete the Service on the infra cluster. The next Ensure, which the controllers send at once, makes it again."),
+];
+
+/// Warnings of what Kubernetes mends by itself, by reason and words. No success follows them.
+const MENDED: &[(&str, &str)] = &[
+    ("ClusterIPNotAllocated", "repairing"),
+    ("PortNotAllocated", "repairing"),
+    ("FailedToUpdateEndpointSlices", "the object has been modified"),
 ];
 
 const UNKNOWN: Known = row(
@@ -136,8 +146,13 @@ pub fn failures(service: &Service, events: &[Arc<Event>]) -> Vec<Finding> {
         let deletion = service.meta.is_deleting() && event.reason == "DeleteLoadBalancerFailed";
         Some(event.order()) > last_success && (deletion || Some(event.order().0) > addressed)
     };
+    let mended = |event: &Event| {
+        MENDED
+            .iter()
+            .any(|(reason, words)| event.reason == *reason && event.message.contains(words))
+    };
     let mut warnings: Vec<_> =
-        own().filter(|event| event.kind == "Warning" && stands(event)).collect();
+        own().filter(|event| event.kind == "Warning" && stands(event) && !mended(event)).collect();
     // By reason rather than by time, so that two warnings that repeat in turn do not swap places.
     warnings.sort_by_key(|event| (&event.reason, std::cmp::Reverse(event.order())));
     warnings.dedup_by_key(|event| &event.reason);
@@ -228,6 +243,21 @@ mod tests {
         assert!(found.len() == 1 && found[0].message.ends_with("second"), "{found:?}");
         events.push(event(4, "Normal", "EnsuredLoadBalancer", ""));
         assert_eq!(failures(&service(&json!([])), &events), []);
+    }
+
+    #[test]
+    fn what_kubernetes_mends_is_no_failure_but_what_it_cannot_is() {
+        let events = [
+            ("ClusterIPNotAllocated", "Cluster IP [IPv4]: 10.96.0.9 is not allocated; repairing"),
+            ("PortNotAllocated", "Port 31919 is not allocated; repairing"),
+            ("FailedToUpdateEndpointSlices", "exceeded quota"),
+            ("FailedToUpdateEndpointSlices", "the object has been modified"),
+            ("PortAlreadyAllocated", "Port 31919 has two users; please recreate service"),
+        ]
+        .map(|(reason, message)| event(30, "Warning", reason, message));
+        let found = failures(&service(&json!([{"ip": "192.0.2.1"}])), &events);
+        assert_eq!(found.len(), 2, "{found:?}");
+        assert!(found[0].remedy.starts_with("Delete") && found[1].message.ends_with("quota"));
     }
 
     #[test]
