@@ -9,6 +9,7 @@ mod fleets;
 mod measure;
 mod rig;
 mod tenants;
+mod view;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {

@@ -76,7 +76,8 @@ impl Watch {
     /// The next event that has all of `words`.
     pub async fn sees(&mut self, words: &[&str]) -> String {
         loop {
-            let event = self.0.next().await.expect("the watch goes on").expect("an event");
+            let next = tokio::time::timeout(Duration::from_mins(1), self.0.next()).await;
+            let event = next.ok().flatten().expect("an event within a minute").expect("text");
             if words.iter().all(|words| event.contains(words)) {
                 return event;
             }

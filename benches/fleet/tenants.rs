@@ -1,62 +1,108 @@
-//! Many tenants. They are views of one API server, each under its own token, because fifty
-//! would not fit the machine. Each Service asks for one address, so the views agree.
+//! Many tenants. Each is a view of one API server, because fifty would not fit the machine.
 
-use testbed::{StandIn, fixtures::kubevirt_cluster, path};
+use std::{collections::HashSet, time::Duration};
+
+use serde_json::{Value, json};
+use testbed::{
+    StandIn,
+    fixtures::{kubevirt_cluster, text},
+    path,
+};
 
 use crate::{
     fleets::settle,
-    measure::{Watch, each, memory, tally, timed},
+    measure::{Watch, connections, each, memory, tally, timed},
     rig::{self, Cluster, Rig},
+    view::View,
 };
 
 const SERVICES: usize = 20;
 
-pub const HEADER: &str = "| Tenants | Load balancers | All have an address | Tenant controller, MiB | \
-    Server, MiB | Requests in a minute |\n| --- | --- | --- | --- | --- | --- |";
+pub const HEADER: &str = "| Tenants | Load balancers | All have an address | Bare writes | Ratio | \
+    Tenant controller, MiB | Server, MiB | Connections to the infra cluster | Requests in a minute |\n\
+    | --- | --- | --- | --- | --- | --- | --- | --- | --- |";
+
+/// Fresh API servers with the tenants' Services, which nothing has acted on.
+struct Tenants {
+    rig: Rig,
+    shared: Cluster,
+    views: Vec<View>,
+}
 
 pub async fn run(count: usize) {
-    let (rig, tenant) = tokio::join!(Rig::start(), Cluster::start());
-    tenant.bare.node("worker", &[]).await;
-    for index in 0..SERVICES {
-        let mut service = rig::service(&format!("s{index}"));
-        service["metadata"]["annotations"].take();
-        service["spec"]["loadBalancerIP"] = format!("198.18.0.{index}").into();
-        tenant.bare.post(&path("services", "bare", ""), service).await;
-    }
-    each(0..count, async |index| {
-        let namespace = format!("n{index}");
-        rig.home(&namespace, None).await;
-        rig.management
-            .bare
-            .secret(&namespace, "prod-kubeconfig", &[("value", &tenant.config().await)])
-            .await;
-        let mut object = kubevirt_cluster(&namespace, "prod");
-        object["metadata"]["annotations"]["infralb.io/tenant-services"] = "true".into();
-        rig.management.bare.owned(object, "KubeadmControlPlane").await;
-    })
-    .await;
-
+    let bare = Tenants::prepare(count).await.bare_writes().await;
+    let Tenants { rig, shared, views: _views } = Tenants::prepare(count).await;
     let _stand_in = StandIn::start(rig.infra.bare.clone());
     let mut daemons = vec![rig.server(false).await];
-    let mut watch = Watch::open(&rig.infra.bare, &path("services", "", "")).await;
-    let time = timed(async {
-        daemons.push(
-            rig.controller("tenant-controller --pass-load-balancer-ip", &daemons, false).await,
-        );
-        for _ in 0..count * SERVICES {
-            watch.sees(&[r#""ingress":[{"#]).await;
+    let mut watch = Watch::open(&shared.bare, &path("services", "", "")).await;
+    let ours = timed(async {
+        daemons.push(rig.controller("tenant-controller", &daemons, false).await);
+        let mut served = HashSet::new();
+        while served.len() < count * SERVICES {
+            let event: Value =
+                serde_json::from_str(&watch.sees(&[r#""ingress":[{"#]).await).expect("JSON");
+            served.insert(text(&event, "/object/metadata/uid").to_owned());
         }
     })
     .await;
+
     settle(&daemons).await;
-    let before = tenant.plane.requests("infralb").len();
-    let mut minute =
-        rig.requests_during(tokio::time::sleep(std::time::Duration::from_mins(1))).await;
-    minute.extend(tenant.plane.requests("infralb").split_off(before));
+    let before = shared.plane.requests("infralb").len();
+    let mut minute = rig.requests_during(tokio::time::sleep(Duration::from_mins(1))).await;
+    minute.extend(shared.plane.requests("infralb").split_off(before));
     let [server, controller] = [0, 1].map(|index| memory([&daemons[index]], "VmRSS"));
     println!(
-        "| {count} | {} | {time:.1?} | {controller} | {server} | {} |",
+        "| {count} | {} | {ours:.1?} | {bare:.1?} | {:.2}× | {controller} | {server} | {} | {} |",
         count * SERVICES,
+        ours.div_duration_f64(bare),
+        connections(&daemons[0], rig.infra.plane.port),
         tally(minute)
     );
+}
+
+/// The namespace, in all three clusters, and the name of the Service with this index.
+fn names(index: usize) -> (String, String) {
+    (format!("n{}", index / SERVICES), format!("s{index}"))
+}
+
+impl Tenants {
+    async fn prepare(count: usize) -> Self {
+        let (rig, shared) = tokio::join!(Rig::start(), Cluster::start());
+        shared.bare.node("worker", &[]).await;
+        let mut views = Vec::new();
+        for index in 0..count {
+            let (namespace, management) = (names(index * SERVICES).0, &rig.management.bare);
+            let view = View::start(&shared, namespace.clone()).await;
+            shared.bare.namespace(&namespace).await;
+            rig.infra.bare.namespace(&namespace).await;
+            rig.home(&namespace, None).await;
+            management.secret(&namespace, "prod-kubeconfig", &[("value", &view.kubeconfig)]).await;
+            let mut object = kubevirt_cluster(&namespace, "prod");
+            object["metadata"]["annotations"]["infralb.io/tenant-services"] = "true".into();
+            management.owned(object, "KubeadmControlPlane").await;
+            views.push(view);
+        }
+        each(0..count * SERVICES, async |index| {
+            let (namespace, name) = names(index);
+            let service = json!({"metadata": {"name": name}, "spec": rig::service(&name)["spec"]});
+            shared.bare.post(&path("services", &namespace, ""), service).await;
+        })
+        .await;
+        Self { rig, shared, views }
+    }
+
+    /// The finalizer, the infra Service, its address, and the tenant's status.
+    async fn bare_writes(&self) -> Duration {
+        let (tenant, infra) = (&self.shared.bare, &self.rig.infra.bare);
+        timed(each(0..self.views.len() * SERVICES, async |index| {
+            let (namespace, name) = names(index);
+            let service = path("services", &namespace, &name);
+            let finalizer = json!({"metadata": {"finalizers": ["infralb.io/load-balancer"]}});
+            tenant.patch(&service, finalizer).await;
+            infra.post(&path("services", &namespace, ""), rig::service(&name)).await;
+            rig::assign(infra, &service, "198.18.0.1").await;
+            rig::assign(tenant, &service, "198.18.0.1").await;
+        }))
+        .await
+    }
 }
