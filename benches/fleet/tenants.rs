@@ -30,8 +30,8 @@ struct Tenants {
 }
 
 pub async fn run(count: usize) {
-    let bare = Tenants::prepare(count).await.bare_writes().await;
-    let Tenants { rig, shared, views: _views } = Tenants::prepare(count).await;
+    let bare = Box::pin(Tenants::prepare(count)).await.bare_writes().await;
+    let Tenants { rig, shared, views: _views } = Box::pin(Tenants::prepare(count)).await;
     let _stand_in = StandIn::start(rig.infra.bare.clone());
     let mut daemons = vec![rig.server(false).await];
     let mut watch = Watch::open(&shared.bare, &path("services", "", "")).await;
