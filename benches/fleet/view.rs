@@ -10,7 +10,6 @@ use hyper_util::{
     server::conn::auto,
 };
 use kube::client::Body;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use testbed::{Kube, path};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
@@ -50,12 +49,7 @@ impl View {
 }
 
 fn acceptor(cluster: &Cluster) -> TlsAcceptor {
-    let identity = cluster.plane.authority.issue("view", "");
-    let cert = CertificateDer::from_pem_slice(identity.cert.as_bytes()).expect("PEM");
-    let key = PrivateKeyDer::from_pem_slice(identity.key.as_bytes()).expect("PEM");
-    #[expect(deprecated, reason = "one provider is compiled in")]
-    let builder = rustls::ServerConfig::builder().with_no_client_auth();
-    let mut config = builder.with_single_cert(vec![cert], key).expect("a pair");
+    let mut config = cluster.plane.authority.server_config("view");
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     TlsAcceptor::from(Arc::new(config))
 }

@@ -2,7 +2,6 @@
 
 use std::{process::Command, sync::Arc};
 
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use serde_json::json;
 use testbed::{Authority, Process, Scratch, eventually, fixtures::rule, path, until};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -234,14 +233,7 @@ async fn the_policy_lends_namespaces_labels_them_and_rules_annotations() {
 #[tokio::test]
 async fn a_reply_from_something_that_is_no_api_server_is_never_relayed() {
     let lab = Lab::new("impostor").await;
-    let identity = INFRA.authority.issue("intranet", "");
-    let cert = CertificateDer::from_pem_slice(identity.cert.as_bytes()).unwrap();
-    let key = PrivateKeyDer::from_pem_slice(identity.key.as_bytes()).unwrap();
-    #[expect(deprecated, reason = "one provider is compiled in")]
-    let config = rustls::ServerConfig::builder().with_no_client_auth();
-    let tls = tokio_rustls::TlsAcceptor::from(Arc::new(
-        config.with_single_cert(vec![cert], key).unwrap(),
-    ));
+    let tls = tokio_rustls::TlsAcceptor::from(Arc::new(INFRA.authority.server_config("intranet")));
     for code in [200, 403, 404, 500] {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         lab.use_kubeconfig(&INFRA.admin_config_via(listener.local_addr().unwrap().port())).await;

@@ -1,6 +1,7 @@
 //! Throwaway certificates.
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 
 /// A certificate authority.
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
@@ -42,6 +43,16 @@ impl Authority {
             files.write("tls.crt", cert),
             files.write("tls.key", key)
         )
+    }
+
+    /// TLS for a server on loopback that asks for no client certificate.
+    pub fn server_config(&self, name: &str) -> rustls::ServerConfig {
+        let Identity { cert, key } = self.issue(name, "");
+        let cert = CertificateDer::from_pem_slice(cert.as_bytes()).expect("PEM");
+        let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).expect("PEM");
+        #[expect(deprecated, reason = "one provider is compiled in")]
+        let builder = rustls::ServerConfig::builder().with_no_client_auth();
+        builder.with_single_cert(vec![cert], key).expect("a pair")
     }
 
     /// A certificate that serves loopback, and that names `user` in `group` as a client.
