@@ -1,9 +1,9 @@
 //! Many clusters: the time to ready, and what they cost once they have settled.
 
-use std::{collections::HashSet, time::Duration};
+use std::time::Duration;
 
-use serde_json::{Value, json};
-use testbed::{Daemon, StandIn, fixtures::text, path};
+use serde_json::json;
+use testbed::{Daemon, StandIn, path};
 
 use crate::{
     measure::{Watch, connections, each, memory, tally, timed},
@@ -99,12 +99,7 @@ impl Fleet {
         let mut watch = Watch::open(&rig.management.bare, &path("kubevirtclusters", "", "")).await;
         let all_ready = timed(async {
             daemons.push(rig.controller("controller", &daemons, deployed).await);
-            let mut ready = HashSet::new();
-            while ready.len() < self.count {
-                let event: Value =
-                    serde_json::from_str(&watch.sees(&[r#""ready":true"#]).await).expect("JSON");
-                ready.insert(text(&event, "/object/metadata/name").to_owned());
-            }
+            watch.sees_objects(self.count, &[r#""ready":true"#]).await;
         })
         .await;
         Running { daemons, rig, idle, all_ready }

@@ -1,13 +1,13 @@
 //! Clocks, counters and the table's rows.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     fs,
     time::{Duration, Instant},
 };
 
 use futures::{AsyncBufReadExt, StreamExt, stream::LocalBoxStream};
-use testbed::{Daemon, Kube};
+use testbed::{Daemon, Kube, fixtures::text};
 
 pub async fn timed(work: impl Future) -> Duration {
     let started = Instant::now();
@@ -60,14 +60,14 @@ pub fn tally(requests: impl IntoIterator<Item = String>) -> String {
     if counts.is_empty() { "none".into() } else { counts.join(", ") }
 }
 
-/// A bare watch, whose events are searched and not parsed.
+/// A bare watch, which parses no event that it passes over.
 pub struct Watch(LocalBoxStream<'static, std::io::Result<String>>);
 
 impl Watch {
     /// Follows the list at `path` from now on.
     pub async fn open(kube: &Kube, path: &str) -> Self {
         let list = kube.get(&format!("{path}?limit=1")).await;
-        let version = testbed::fixtures::text(&list, "/metadata/resourceVersion");
+        let version = text(&list, "/metadata/resourceVersion");
         let url = format!("{path}?watch=true&timeoutSeconds=3600&resourceVersion={version}");
         let request = http::Request::get(url).body(Vec::new()).expect("a path");
         Self(kube.0.request_stream(request).await.expect("a watch").lines().boxed_local())
@@ -81,6 +81,15 @@ impl Watch {
             if words.iter().all(|words| event.contains(words)) {
                 return event;
             }
+        }
+    }
+
+    /// Returns once `count` different objects have had an event with all of `words`.
+    pub async fn sees_objects(&mut self, count: usize, words: &[&str]) {
+        let mut seen = HashSet::new();
+        while seen.len() < count {
+            let event = serde_json::from_str(&self.sees(words).await).expect("JSON");
+            seen.insert(text(&event, "/object/metadata/uid").to_owned());
         }
     }
 }

@@ -1,13 +1,9 @@
 //! Many tenants. Each is a view of one API server, because fifty would not fit the machine.
 
-use std::{collections::HashSet, time::Duration};
+use std::time::Duration;
 
-use serde_json::{Value, json};
-use testbed::{
-    StandIn,
-    fixtures::{kubevirt_cluster, text},
-    path,
-};
+use serde_json::json;
+use testbed::{StandIn, fixtures::kubevirt_cluster, path};
 
 use crate::{
     fleets::settle,
@@ -37,12 +33,7 @@ pub async fn run(count: usize) {
     let mut watch = Watch::open(&shared.bare, &path("services", "", "")).await;
     let ours = timed(async {
         daemons.push(rig.controller("tenant-controller", &daemons, false).await);
-        let mut served = HashSet::new();
-        while served.len() < count * SERVICES {
-            let event: Value =
-                serde_json::from_str(&watch.sees(&[r#""ingress":[{"#]).await).expect("JSON");
-            served.insert(text(&event, "/object/metadata/uid").to_owned());
-        }
+        watch.sees_objects(count * SERVICES, &[r#""ingress":[{"#]).await;
     })
     .await;
 
