@@ -13,6 +13,7 @@ mod lifecycle;
 mod limits;
 mod packets;
 mod readme;
+mod real;
 mod requests;
 mod server;
 mod takeover;

@@ -1,107 +1,23 @@
 //! Real packets through real kube-proxy, in network namespaces of the test's own.
 
-use std::{
-    fs::File,
-    io::{Read, Write},
-    net::{SocketAddr, TcpListener, TcpStream},
-    os::fd::AsFd,
-    process::Command,
-    time::Duration,
-};
+use std::process::Command;
 
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use serde_json::json;
 use testbed::{
-    ControlPlane, Process, Scratch, Setup, StandIn, crds, eventually,
+    ControlPlane, Net, Process, Scratch, Setup, StandIn, crds,
     fixtures::{kubevirt_cluster, text},
+    real::enter_network,
     tool, until,
 };
 
 use crate::{lab::*, tenancy::*};
 
-fn ip(line: &str) {
-    assert!(Command::new("ip").args(line.split(' ')).status().unwrap().success(), "ip {line}");
-}
-
-/// A network namespace. It has no name, so it goes when this process does.
-struct Net(File);
-
-impl Net {
-    fn new(set_up: impl FnOnce(&str)) -> Self {
-        let name = format!("infralb-{}", std::process::id());
-        ip(&format!("netns add {name}"));
-        let net = Self(File::open(format!("/run/netns/{name}")).unwrap());
-        ip(&format!("-n {name} link set lo up"));
-        set_up(&name);
-        ip(&format!("netns delete {name}"));
-        net
-    }
-
-    /// A machine at 10.200.`subnet`.2, whose router is the calling thread's namespace.
-    fn machine(subnet: u8) -> Self {
-        Self::new(|name| {
-            ip(&format!("link add to{subnet} type veth peer name eth0 netns {name}"));
-            ip(&format!("address add 10.200.{subnet}.1/24 dev to{subnet}"));
-            ip(&format!("link set to{subnet} up"));
-            ip(&format!("-n {name} address add 10.200.{subnet}.2/24 dev eth0"));
-            ip(&format!("-n {name} link set eth0 up"));
-            ip(&format!("-n {name} route add default via 10.200.{subnet}.1"));
-        })
-    }
-
-    fn enter(&self) {
-        move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
-    }
-
-    fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        std::thread::scope(|scope| {
-            let thread = scope.spawn(|| {
-                self.enter();
-                work()
-            });
-            thread.join().unwrap()
-        })
-    }
-
-    /// Answers each connection to `ports` with `name:port`.
-    fn answer(&self, name: &'static str, ports: &[u16]) {
-        for &port in ports {
-            let listener = self.inside(|| TcpListener::bind(("0.0.0.0", port)).unwrap());
-            std::thread::spawn(move || {
-                for mut stream in listener.incoming().flatten() {
-                    write!(stream, "{name}:{port}").ok();
-                }
-            });
-        }
-    }
-
-    fn ask(&self, address: &str) -> Result<String, String> {
-        let address: SocketAddr = address.parse().unwrap();
-        let reply = self.inside(|| {
-            let mut reply = String::new();
-            TcpStream::connect_timeout(&address, Duration::from_secs(1))?
-                .read_to_string(&mut reply)?;
-            Ok::<_, std::io::Error>(reply)
-        });
-        reply.map_err(|error| format!("{address}: {error}"))
-    }
-
-    /// Waits until `address` answers, and then expects `who` every time.
-    async fn reaches(&self, address: &str, who: &str) {
-        assert_eq!(eventually(async || self.ask(address)).await, who);
-        for _ in 0..30 {
-            assert_eq!(self.ask(address).as_deref(), Ok(who));
-        }
-    }
-}
-
 #[tokio::test]
 #[ignore = "needs root, iproute2 and nftables"]
 async fn the_published_endpoints_carry_traffic() {
-    // Fetched now: from here on, this thread and all that it starts have no way out.
-    let [kube_proxy, ..] =
-        ["kube-proxy", "etcd", "kube-apiserver", "kube-controller-manager"].map(tool);
-    Net::new(|_| ()).enter();
+    // Fetched now: the new network has no way out.
+    let kube_proxy = tool("kube-proxy");
+    enter_network();
     std::fs::write("/proc/sys/net/ipv4/ip_forward", "1").unwrap();
     let [client, stranger, prod, other, worker] = [1, 2, 3, 4, 5].map(Net::machine);
     prod.answer("prod", &[6443, 9345]);

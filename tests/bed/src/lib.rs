@@ -6,17 +6,20 @@ pub mod crds;
 pub mod fixtures;
 mod infralb;
 mod kube;
+mod net;
 mod pki;
 mod plane;
 mod process;
 mod provider;
 mod proxy;
+pub mod real;
 mod tools;
 mod wait;
 
 pub use self::{
     infralb::Daemon,
     kube::{Kube, documents, path},
+    net::{Net, ip},
     pki::{Authority, Identity},
     plane::{ControlPlane, Setup},
     process::{Process, Scratch, free_port},
