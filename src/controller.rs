@@ -71,8 +71,8 @@ pub async fn run(context: Context) {
         });
         let tasks = Arc::new(Tasks::default());
         while let Some(key) = changed.recv().await {
-            tasks.wake(key, |key, bell| {
-                ClusterWorker::new(shared.clone(), key.clone(), bell.clone())
+            tasks.wake(key, |key, wakeup| {
+                ClusterWorker::new(shared.clone(), key.clone(), wakeup.clone())
             });
         }
     });

@@ -3,10 +3,10 @@
 //! fleet's worth of full ones would not fit the memory budget.
 
 mod api;
+mod cache;
 mod failure;
 mod feed;
 pub mod kubeconfig;
-mod mirror;
 mod object;
 mod scoped;
 mod secrets;
@@ -14,10 +14,10 @@ mod signals;
 mod transport;
 
 pub use api::{Api, Mode, Written};
+pub use cache::Cache;
 pub use failure::Failure;
 pub use feed::Source;
-pub use mirror::Mirror;
-pub use object::{Condition, Key, Kind, Meta, Record, Stamp, Version, null_as_default};
+pub use object::{Condition, Key, Kind, Meta, Record, ResourceVersion, Stamp, null_as_default};
 pub use scoped::{Reach, Scoped};
 pub use secrets::{Secret, Secrets};
 pub use signals::{Signals, Subscription};

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 
 pub use balancer::{Address, AddressKind, BackendCount, Endpoint, LoadBalancer, State};
 pub use error::{Error, Reason, Result, Violation};
-pub use finding::{Cause, Finding};
+pub use finding::{Finding, FindingReason};
 pub use request::{
     Delete, DeleteOutcome, Deleted, Ensure, EnsureOutcome, Ensured, Get, List, OwnerFilter, Page,
     ServiceMatch,

@@ -22,7 +22,7 @@ use tower::ServiceBuilder;
 use self::{auth::Authenticator, handlers::Handlers, layers::Around};
 use crate::{
     api::{DESCRIPTORS, v1::load_balancer_service_server::LoadBalancerServiceServer},
-    infra::{Fleet, Policy, Settings},
+    infra::{ClusterRegistry, Policy, Settings},
     k8s::Api,
     model::flag,
     telemetry::{metrics::METRICS, probes},
@@ -148,8 +148,8 @@ pub async fn run(
         max_clusters: options.max_clusters,
         max_calls_per_cluster: max_calls.div_ceil(4),
     };
-    let fleet = Fleet::new(&api, settings);
-    tokio::spawn(sweep(fleet.clone(), options.idle_timeout));
+    let registry = ClusterRegistry::new(&api, settings);
+    tokio::spawn(sweep(registry.clone(), options.idle_timeout));
 
     let authenticator = Arc::new(Authenticator::new(
         (options.auth == Auth::Kubernetes).then_some(api),
@@ -157,7 +157,7 @@ pub async fn run(
     ));
     let streams = Arc::new(Semaphore::new(options.max_streams as usize));
     let handlers = Handlers {
-        fleet: fleet.clone(),
+        registry: registry.clone(),
         authenticator: authenticator.clone(),
         streams,
         stop: stop.clone(),
@@ -193,7 +193,7 @@ pub async fn run(
     probes::serve(
         metrics_listen,
         METRICS.of_server(),
-        move || fleet.measure(),
+        move || registry.measure(),
         move || !stopping.is_cancelled(),
     )
     .await?;
@@ -219,9 +219,9 @@ pub async fn run(
     }
 }
 
-async fn sweep(fleet: Arc<Fleet>, idle: Duration) {
+async fn sweep(registry: Arc<ClusterRegistry>, idle: Duration) {
     loop {
         tokio::time::sleep(idle).await;
-        fleet.sweep();
+        registry.sweep();
     }
 }

@@ -81,6 +81,8 @@ pub async fn run(context: Context, rules: Rules) {
     });
     let tasks = Arc::new(Tasks::default());
     while let Some(key) = changed.recv().await {
-        tasks.wake(key, |key, bell| TenantWorker::new(shared.clone(), key.clone(), bell.clone()));
+        tasks.wake(key, |key, wakeup| {
+            TenantWorker::new(shared.clone(), key.clone(), wakeup.clone())
+        });
     }
 }

@@ -69,7 +69,7 @@ impl From<Port> for v1::Port {
 impl From<Finding> for v1::Finding {
     fn from(finding: Finding) -> Self {
         Self {
-            reason: <&str>::from(finding.cause).into(),
+            reason: <&str>::from(finding.reason).into(),
             message: finding.message,
             remedy: finding.remedy,
         }

@@ -32,11 +32,11 @@ impl Check {
         }
     }
 
-    fn secret(&mut self, field: &str, secret: v1::SecretRef, home: &str) -> SecretRef {
+    fn secret(&mut self, field: &str, secret: v1::SecretRef, owner_namespace: &str) -> SecretRef {
         let namespace =
             self.optional(format_args!("{field}.namespace"), secret.namespace, name::DNS_LABEL);
         SecretRef {
-            namespace: namespace.unwrap_or_else(|| home.to_owned()),
+            namespace: namespace.unwrap_or_else(|| owner_namespace.to_owned()),
             name: self.required(format_args!("{field}.name"), secret.name, name::OBJECT_NAME),
         }
     }

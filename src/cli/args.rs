@@ -226,13 +226,19 @@ impl Common {
 
 impl List {
     pub async fn request(&self) -> anyhow::Result<v1::ListLoadBalancersRequest> {
-        let (common, home) = (&self.common, self.common.namespace().await?);
+        let (common, owner_namespace) = (&self.common, self.common.namespace().await?);
         let secret = common.secret().map(|secret| v1::SecretRef {
-            namespace: if secret.namespace.is_empty() { home.clone() } else { secret.namespace },
+            namespace: if secret.namespace.is_empty() {
+                owner_namespace.clone()
+            } else {
+                secret.namespace
+            },
             ..secret
         });
         Ok(v1::ListLoadBalancersRequest {
-            owner: Some(common.owner(if self.all_namespaces { String::new() } else { home }, "")),
+            owner: Some(
+                common.owner(if self.all_namespaces { String::new() } else { owner_namespace }, ""),
+            ),
             namespace: common.infra_namespace.clone().unwrap_or_default(),
             kubeconfig_secret: secret,
             page_size: 500,

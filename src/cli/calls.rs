@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{
     Exit, args,
     output::{self, Format, WARN},
-    progress::{follow, outlast},
+    progress::{follow, wait_while},
 };
 use crate::{
     api::{client::Client, v1},
@@ -21,7 +21,7 @@ async fn settle(
 ) -> anyhow::Result<Exit> {
     let Some(wait) = wait else { return Ok(Exit::Done) };
     if balancer.state() == v1::State::Pending
-        && let Some(last) = outlast(client, target, v1::State::Pending, wait).await?
+        && let Some(last) = wait_while(client, target, v1::State::Pending, wait).await?
     {
         *balancer = last;
     }
@@ -46,7 +46,7 @@ pub async fn ensure(args: args::Ensure) -> anyhow::Result<Exit> {
     if let Some(wait) = wait.filter(|_| {
         reply.load_balancer.as_ref().is_some_and(|balancer| balancer.state() == v1::State::Deleting)
     }) {
-        outlast(&client, &target, v1::State::Deleting, wait).await?;
+        wait_while(&client, &target, v1::State::Deleting, wait).await?;
         reply = client.ensure(request).await?;
     }
     for warning in &reply.warnings {
@@ -134,7 +134,7 @@ pub async fn delete(args: args::Delete) -> anyhow::Result<Exit> {
         client.delete(request.clone()).await?
     };
     if let Some(wait) = args.wait.wait.filter(|_| reply.outcome() == v1::DeleteOutcome::Deleting) {
-        outlast(&client, &target, v1::State::Deleting, wait).await?;
+        wait_while(&client, &target, v1::State::Deleting, wait).await?;
         reply = client.delete(request).await?;
         if reply.outcome() == v1::DeleteOutcome::Absent {
             reply.set_outcome(v1::DeleteOutcome::Deleted);

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     api::{status::CallError, v1},
-    model::{Cause, Reason, text::plain},
+    model::{FindingReason, Reason, text::plain},
     reconcile::camel_case,
 };
 
@@ -142,7 +142,8 @@ fn chain(
 
 /// Whether a condition's reason is a finding's, which the reply has in a newer state.
 fn is_finding(reason: &str) -> bool {
-    <Cause as strum::IntoEnumIterator>::iter().any(|cause| camel_case(cause.into()) == reason)
+    <FindingReason as strum::IntoEnumIterator>::iter()
+        .any(|cause| camel_case(cause.into()) == reason)
 }
 
 /// Takes a reason as an error or as a condition spells it.
@@ -175,13 +176,15 @@ fn describe(links: &mut [Link; 5], balancer: &v1::LoadBalancer) {
     let address = if balancer.state() == v1::State::Pending { Mark::Broken } else { Mark::Warning };
     for finding in &balancer.findings {
         let (link, status) = match finding.reason.parse() {
-            Ok(Cause::FinalizerPending) => (SERVICE, Mark::Broken),
-            Ok(Cause::AddressChanged) => (ADDRESS, Mark::Broken),
-            Ok(Cause::NoBackends | Cause::BackendsNotReady | Cause::BackendsInOtherNamespace) => {
-                (BACKENDS, Mark::Broken)
-            }
+            Ok(FindingReason::FinalizerPending) => (SERVICE, Mark::Broken),
+            Ok(FindingReason::AddressChanged) => (ADDRESS, Mark::Broken),
+            Ok(
+                FindingReason::NoBackends
+                | FindingReason::BackendsNotReady
+                | FindingReason::BackendsInOtherNamespace,
+            ) => (BACKENDS, Mark::Broken),
             // The server puts what it could not see of the backends last.
-            Ok(Cause::CannotInspect)
+            Ok(FindingReason::CannotInspect)
                 if address != Mark::Broken || links[ADDRESS].status == Mark::Broken =>
             {
                 (BACKENDS, Mark::Warning)

@@ -37,7 +37,7 @@ pub async fn follow(
 }
 
 /// The first state that is not `state`, or the last one seen when `limit` runs out.
-pub async fn outlast(
+pub async fn wait_while(
     client: &Client,
     target: &v1::LoadBalancerRef,
     state: v1::State,

@@ -6,7 +6,7 @@ use serde_json::{Value, value::RawValue};
 use super::adapter::Adapter;
 use crate::{
     api::v1,
-    k8s::{Condition, Key, Meta, Record, Version, null_as_default},
+    k8s::{Condition, Key, Meta, Record, ResourceVersion, null_as_default},
     model::{Endpoint, KEY_PREFIX, Labels, ServiceType, text::quote},
     reconcile::clusters::CLUSTER_NAME,
 };
@@ -82,7 +82,7 @@ impl Record for InfraCluster {
         self.meta.key()
     }
 
-    fn version(&self) -> Version {
+    fn version(&self) -> ResourceVersion {
         self.meta.resource_version
     }
 

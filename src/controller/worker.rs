@@ -38,7 +38,7 @@ enum Seen {
 pub struct ClusterWorker {
     shared: Arc<Shared>,
     key: Key,
-    bell: Arc<Notify>,
+    wakeup: Arc<Notify>,
     cluster_changes: Option<Subscription>,
     follow: Follow,
     reporter: Reporter,
@@ -76,11 +76,11 @@ impl Worker for ClusterWorker {
         if std::mem::take(&mut self.first_pass) && meta.has_finalizer(FINALIZER) {
             shared.context.client.doubt(&owner(shared.adapter, &object));
         }
-        self.cluster_changes = shared.clusters.subscribe(meta, &self.bell);
+        self.cluster_changes = shared.clusters.subscribe(meta, &self.wakeup);
         let result = match shared.clusters.standing(meta).await? {
             Standing::Active(_) if meta.is_deleting() => self.finalize(&object).await,
             Standing::Active(Some(cluster)) => self.act(&object, &cluster.control_plane_kind).await,
-            Standing::Active(None) | Standing::Frozen => {
+            Standing::Active(None) | Standing::Paused => {
                 self.follow.stop();
                 Ok(Next::OnChange)
             }
@@ -92,11 +92,11 @@ impl Worker for ClusterWorker {
 }
 
 impl ClusterWorker {
-    pub fn new(shared: Arc<Shared>, key: Key, bell: Arc<Notify>) -> Self {
+    pub fn new(shared: Arc<Shared>, key: Key, wakeup: Arc<Notify>) -> Self {
         Self {
             shared,
             key,
-            bell,
+            wakeup,
             cluster_changes: None,
             follow: Follow::default(),
             reporter: Reporter::default(),

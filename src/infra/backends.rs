@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     k8s::Failure,
-    model::{BackendCount, Cause, Finding, selector_text, text::some_of},
+    model::{BackendCount, Finding, FindingReason, selector_text, text::some_of},
 };
 
 /// Each backend by name, and whether it is ready. A dual-stack one is in two slices.
@@ -42,12 +42,12 @@ pub fn diagnose(
         waiting = by_name(slices).into_keys().map(Into::into).collect();
     }
     let finding = if here.iter().any(|pod| pod.status.ready) {
-        Cause::BackendsNotReady.finding(
+        FindingReason::BackendsNotReady.finding(
             format!("{place} selects ready pods, {}, but its EndpointSlices do not list them as ready.", some_of(&waiting)),
             "If this lasts, check the infra cluster's kube-controller-manager, and that the pods have addresses of the Service's family.",
         )
     } else if !waiting.is_empty() {
-        Cause::BackendsNotReady.finding(
+        FindingReason::BackendsNotReady.finding(
             format!("No backend of {place} is ready: {}.", some_of(&waiting)),
             format!("Wait for the VMs to start, or see what holds them with `kubectl describe vmi,pod -n {}` on the infra cluster.", place.namespace),
         )
@@ -58,22 +58,22 @@ pub fn diagnose(
             .collect::<BTreeSet<_>>()
             .into_iter()
             .collect();
-        Cause::BackendsInOtherNamespace.finding(
+        FindingReason::BackendsInOtherNamespace.finding(
             format!("{place} selects {selector}, but those VMs are in the namespace {}, and a Service reaches only its own.", some_of(&namespaces)),
             format!("Set the namespace in the machines' virtualMachineTemplate to {}, or make the load balancer in theirs.", place.namespace),
         )
     } else if let Some(vms) = service.vm_backends() {
-        Cause::NoBackends.finding(
+        FindingReason::NoBackends.finding(
             format!("None of the VMs chosen for {place} is there with an address on the interface {:?}.", vms.interface),
             "Check the VMs' names and labels. An interface on a secondary network reports its address only through the guest agent.",
         )
     } else if selector.is_empty() {
-        Cause::NoBackends.finding(
+        FindingReason::NoBackends.finding(
             format!("{place} has no selector, and no EndpointSlice lists a backend for it."),
             "Give it a selector, or write its EndpointSlices.",
         )
     } else {
-        Cause::NoBackends.finding(
+        FindingReason::NoBackends.finding(
             format!("{place} selects {selector}, and has no backend."),
             "A new cluster's VMs come after its endpoint. If they stay away, check its Machines, their namespace and their labels.",
         )

@@ -2,8 +2,8 @@
 
 mod delete;
 mod ensure;
-mod keeper;
 mod read;
+mod slice_sync;
 mod watch;
 
 use tracing::Instrument;

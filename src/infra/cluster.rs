@@ -109,8 +109,8 @@ impl Cluster {
 
     /// From the watch where the credentials allow one, else from the API server.
     pub async fn service(&self, place: &Place) -> Result<Option<Arc<Service>>> {
-        match self.services.mirror(&place.namespace).await {
-            Ok(mirror) => Ok(mirror.get(&key(place))),
+        match self.services.cache(&place.namespace).await {
+            Ok(cache) => Ok(cache.get(&key(place))),
             Err(failure) if failure.is_forbidden() => self.read_service(place).await,
             Err(failure) => {
                 Err(self.attempt("`list` and `watch`", "services", place).failed(&failure))
@@ -129,7 +129,7 @@ impl Cluster {
     /// Lets the next read see what a request returned.
     pub fn remember(&self, service: Service) -> Arc<Service> {
         let service = Arc::new(service);
-        self.services.each(&service.meta.namespace, |mirror| mirror.wrote(&service));
+        self.services.each(&service.meta.namespace, |cache| cache.wrote(&service));
         service
     }
 
@@ -140,23 +140,23 @@ impl Cluster {
         if describe::needs_events(service) {
             seen.events = self
                 .events
-                .mirror(&service.meta.namespace)
+                .cache(&service.meta.namespace)
                 .await
-                .map(|mirror| mirror.under(&service.key()));
+                .map(|cache| cache.under(&service.key()));
         }
         if describe::needs_nodes(service, published) {
-            seen.nodes = self.nodes.mirror("").await.map(|mirror| mirror.under(&Key::default()));
+            seen.nodes = self.nodes.cache("").await.map(|cache| cache.under(&Key::default()));
         }
         describe::describe(service, &seen, published)
     }
 
     /// As [`Self::describe`], for metrics: it starts no watch.
-    pub fn glance(&self, service: &Service) -> LoadBalancer {
+    pub fn describe_cached(&self, service: &Service) -> LoadBalancer {
         let nodes = self
             .nodes
             .live("")
             .filter(|_| describe::needs_nodes(service, None))
-            .map(|mirror| mirror.under(&Key::default()));
+            .map(|cache| cache.under(&Key::default()));
         let seen = Surroundings {
             events: Ok(Vec::new()),
             nodes: nodes.ok_or(Failure::Unreachable(String::new())),
@@ -165,7 +165,7 @@ impl Cluster {
     }
 
     /// Orders this replica's writes to one Service, so that a Delete never overtakes an Ensure.
-    pub async fn turn_to_write(&self, place: &Place) -> OwnedMutexGuard<()> {
+    pub async fn lock(&self, place: &Place) -> OwnedMutexGuard<()> {
         let lock = {
             let mut writers = self.writers.lock();
             writers.retain(|_, lock| lock.strong_count() > 0);

@@ -10,8 +10,8 @@ use super::{
 use crate::{
     k8s::Failure,
     model::{
-        Address, AddressKind, Cause, Endpoint, Finding, IpFamily, LoadBalancer, Place, Port,
-        ServiceType, State, Target, text,
+        Address, AddressKind, Endpoint, Finding, FindingReason, IpFamily, LoadBalancer, Place,
+        Port, ServiceType, State, Target, text,
     },
 };
 
@@ -173,11 +173,11 @@ fn pending_cause(service: &Service, seen: &Surroundings) -> Finding {
             let finding = cannot_inspect(&format!("a node's address for {place}"), "nodes", failure);
             Finding { remedy: format!("{} Or set advertise-host.", finding.remedy), ..finding }
         }
-        (ServiceType::NodePort, _, Ok(_)) => Cause::NoNodes.finding(
+        (ServiceType::NodePort, _, Ok(_)) => FindingReason::NoNodes.finding(
             format!("{place} has type NodePort, and no node of the infra cluster is Ready with an address of its family."),
             "Make a node Ready, or set advertise-host.",
         ),
-        _ => Cause::NoAddress.finding(
+        _ => FindingReason::NoAddress.finding(
             format!("{place} is headless, has type ExternalName or has no ports, so it has no endpoint."),
             "Name a Service that has a cluster IP and a port.",
         ),
@@ -191,7 +191,7 @@ pub fn cannot_inspect(what: &str, resource: &str, failure: &Failure) -> Finding 
     } else {
         "Check that the infra cluster's API server is healthy.".into()
     };
-    Cause::CannotInspect.finding(
+    FindingReason::CannotInspect.finding(
         format!("infralb cannot find out {what}, because it cannot read {resource} ({failure})."),
         remedy,
     )
@@ -231,18 +231,18 @@ fn address_changed(
         service.place(),
         published.endpoint
     );
-    Some(Cause::AddressChanged.finding(message, remedy))
+    Some(FindingReason::AddressChanged.finding(message, remedy))
 }
 
 fn unstable(service: &Service, address: &Address) -> Finding {
-    Cause::NodeAddressUnstable.finding(
+    FindingReason::NodeAddressUnstable.finding(
         format!("The endpoint {} of {} is one node's address, and stops working if that node does.", address.endpoint, service.place()),
         "Set advertise-host to a DNS name or virtual IP that covers several nodes, or use type LoadBalancer.",
     )
 }
 
 fn finalizer_pending(service: &Service) -> Finding {
-    Cause::FinalizerPending.finding(
+    FindingReason::FinalizerPending.finding(
         format!("{} is being deleted, and waits for the finalizers [{}].", service.place(), text::relay(&text::some_of(&service.meta.finalizers))),
         "Check the controller behind each one. Removing a finalizer by hand can leave a cloud's load balancer running.",
     )

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     k8s::{Failure, Kind, Meta, Mode, Source},
-    model::{Cause, Finding, Owner, Place, Reason, Result, name, text},
+    model::{Finding, FindingReason, Owner, Place, Reason, Result, name, text},
 };
 
 const NAMESPACE: Kind = Kind::new("v1", "Namespace", "namespaces");
@@ -78,7 +78,7 @@ impl Session {
         mode: Mode,
         caller: &str,
     ) -> Result<()> {
-        let mut labels = self.fleet.settings.policy.namespace_labels(&owner.namespace);
+        let mut labels = self.registry.settings.policy.namespace_labels(&owner.namespace);
         labels.insert(MANAGED_BY.into(), MANAGER.into());
         let manifest = json!({"metadata": {"name": place.namespace, "labels": labels, "annotations": {OWNER: owner.to_string()}}});
         let Err(failure) =
@@ -111,7 +111,7 @@ impl Session {
     ) -> Result<Result<bool, Finding>> {
         let (api, path) = (&self.cluster.api, NAMESPACE.one("", &place.namespace));
         let kept = |why: String, remedy: &str| {
-            Ok(Err(Cause::NamespaceKept.finding(
+            Ok(Err(FindingReason::NamespaceKept.finding(
                 format!("Namespace {} was kept, because {why}.", place.namespace),
                 remedy,
             )))

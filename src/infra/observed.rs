@@ -4,7 +4,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 
 use crate::{
-    k8s::{Condition, Key, Kind, Meta, Record, Version, null_as_default},
+    k8s::{Condition, Key, Kind, Meta, Record, ResourceVersion, null_as_default},
     model::{Labels, Protocol},
 };
 
@@ -16,18 +16,18 @@ pub const SERVICE_NAME: &str = "kubernetes.io/service-name";
 /// Metadata without labels and annotations.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Identity {
+pub struct BareMeta {
     pub name: String,
     pub namespace: String,
     pub uid: String,
-    resource_version: Version,
+    resource_version: ResourceVersion,
     pub creation_timestamp: Option<Timestamp>,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Event {
-    pub metadata: Identity,
+    pub metadata: BareMeta,
     pub involved_object: Involved,
     #[serde(rename = "type")]
     pub kind: String,
@@ -61,7 +61,7 @@ struct Series {
 
 impl Event {
     /// When it last happened. Times are in whole seconds, so the version breaks ties.
-    pub fn order(&self) -> (i64, Version) {
+    pub fn order(&self) -> (i64, ResourceVersion) {
         let repeated = self.series.as_ref().and_then(|series| series.last_observed_time);
         let time = repeated
             .or(self.last_timestamp)
@@ -89,7 +89,7 @@ impl Record for Event {
         self.service().child(&self.metadata.name)
     }
 
-    fn version(&self) -> Version {
+    fn version(&self) -> ResourceVersion {
         self.metadata.resource_version
     }
 }
@@ -97,7 +97,7 @@ impl Record for Event {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Node {
-    pub metadata: Identity,
+    pub metadata: BareMeta,
     pub status: NodeStatus,
 }
 
@@ -126,7 +126,7 @@ impl Record for Node {
         Key::new("", &self.metadata.name)
     }
 
-    fn version(&self) -> Version {
+    fn version(&self) -> ResourceVersion {
         self.metadata.resource_version
     }
 }
@@ -134,7 +134,7 @@ impl Record for Node {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Pod {
-    pub metadata: Identity,
+    pub metadata: BareMeta,
     pub status: PodStatus,
 }
 
@@ -178,7 +178,7 @@ impl Record for Vmi {
         self.metadata.key()
     }
 
-    fn version(&self) -> Version {
+    fn version(&self) -> ResourceVersion {
         self.metadata.resource_version
     }
 }
@@ -227,7 +227,7 @@ impl Record for Slice {
         self.service().child(&self.metadata.name)
     }
 
-    fn version(&self) -> Version {
+    fn version(&self) -> ResourceVersion {
         self.metadata.resource_version
     }
 }

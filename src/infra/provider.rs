@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use super::{observed::Event, service::Service};
 use crate::model::{
-    Cause::{self, AddressPoolExhausted, NoNodes, ProviderError},
-    Finding, text,
+    Finding,
+    FindingReason::{self, AddressPoolExhausted, NoNodes, ProviderError},
+    text,
 };
 
 /// A failure that is known, by the reason of its Event or condition and words in its message.
@@ -16,14 +17,14 @@ struct Known {
     reason: &'static str,
     /// In lower case. Any one matches; none matches all.
     words: &'static [&'static str],
-    cause: Cause,
+    cause: FindingReason,
     remedy: &'static str,
 }
 
 const fn row(
     reason: &'static str,
     words: &'static [&'static str],
-    cause: Cause,
+    cause: FindingReason,
     remedy: &'static str,
 ) -> Known {
     Known { reason, words, cause, remedy }
@@ -186,7 +187,7 @@ pub fn silence(service: &Service, events: &[Arc<Event>]) -> Finding {
         .filter(|reason| STARTS.contains(reason) || SUCCESSES.contains(reason))
         .min();
     if let Some(reason) = sign {
-        return Cause::ProviderWorking.finding(
+        return FindingReason::ProviderWorking.finding(
             format!("{place} has no address yet. A load balancer implementation has started ({reason}) and has reported no failure."),
             "Wait: a cloud's load balancer can take some minutes. After that, read the implementation's log.",
         );
@@ -194,11 +195,11 @@ pub fn silence(service: &Service, events: &[Arc<Event>]) -> Finding {
     let message =
         format!("{place} has no address, and no load balancer implementation has reacted to it.");
     match &service.spec.load_balancer_class {
-        Some(class) => Cause::NoProviderResponse.finding(
+        Some(class) => FindingReason::NoProviderResponse.finding(
             message,
             format!("Check that an implementation on the infra cluster serves the class {} and has an address pool.", text::quote(class)),
         ),
-        None => Cause::NoProviderResponse.finding(
+        None => FindingReason::NoProviderResponse.finding(
             message,
             "Install one on the infra cluster (MetalLB, Cilium, kube-vip or the cloud's controller) and give it an address pool, or use type NodePort.",
         ),

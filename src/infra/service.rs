@@ -9,7 +9,7 @@ use k8s_openapi::{apimachinery::pkg::util::intstr::IntOrString, jiff::Timestamp}
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    k8s::{Condition, Key, Meta, Record, Version},
+    k8s::{Condition, Key, Meta, Record, ResourceVersion},
     model::{
         Address, IpFamily, Labels, Owner, Place, Protocol, ServiceMatch, ServiceType,
         TrafficPolicy, VmBackends, has_all,
@@ -164,7 +164,7 @@ impl Record for Service {
         self.meta.key()
     }
 
-    fn version(&self) -> Version {
+    fn version(&self) -> ResourceVersion {
         self.meta.resource_version
     }
 }

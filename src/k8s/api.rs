@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{model::text, telemetry};
 
-/// How long any request may take, with its wait for a turn.
+/// How long any request may take, with its wait in the queue.
 const DEADLINE: Duration = Duration::from_secs(10);
 /// Bounds the connections to one API server.
 const PARALLEL_REQUESTS: usize = 32;
@@ -48,11 +48,11 @@ pub struct Written<T> {
 }
 
 #[derive(Clone)]
-pub struct Api(Arc<Shared>);
+pub struct Api(Arc<Connections>);
 
-struct Shared {
+struct Connections {
     transport: Transport,
-    turns: Semaphore,
+    permits: Semaphore,
     server: String,
 }
 
@@ -61,8 +61,8 @@ impl Api {
         let url = &config.cluster_url;
         let server =
             format!("{}:{}", url.host().unwrap_or_default(), url.port_u16().unwrap_or(443));
-        let turns = Semaphore::new(PARALLEL_REQUESTS);
-        Ok(Self(Arc::new(Shared { transport: Transport::new(config)?, turns, server })))
+        let permits = Semaphore::new(PARALLEL_REQUESTS);
+        Ok(Self(Arc::new(Connections { transport: Transport::new(config)?, permits, server })))
     }
 
     /// Its host and port, for messages.
@@ -123,9 +123,10 @@ impl Api {
         accept: &'static str,
     ) -> Result<(Incoming, Arc<Http>), Failure> {
         let request = request(Method::GET, path, accept, JSON, Bytes::new())?;
-        let lane = self.0.transport.lane().map_err(|error| Failure::unreachable(&*error))?;
-        let response = self.in_time(send(&lane, request)).await?;
-        Ok((response.into_body(), lane))
+        let connection =
+            self.0.transport.watch_connection().map_err(|error| Failure::unreachable(&*error))?;
+        let response = self.in_time(send(&connection, request)).await?;
+        Ok((response.into_body(), connection))
     }
 
     async fn write<T: DeserializeOwned>(
@@ -167,11 +168,11 @@ impl Api {
         &self,
         work: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
-        let in_turn = async {
-            let _turn = self.0.turns.acquire().await;
+        let queued = async {
+            let _permit = self.0.permits.acquire().await;
             work.await
         };
-        timeout(DEADLINE, in_turn)
+        timeout(DEADLINE, queued)
             .await
             .unwrap_or_else(|_| Err(Failure::Unreachable(format!("no answer within {DEADLINE:?}"))))
     }

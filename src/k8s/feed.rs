@@ -13,7 +13,7 @@ use tokio_util::{
 };
 
 use super::{
-    Api, Failure, Kind, Record, Stamp, Version,
+    Api, Failure, Kind, Record, ResourceVersion, Stamp,
     api::{JSON, decode},
     transport::Http,
 };
@@ -73,7 +73,7 @@ struct ListPage<'a> {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct ListMeta {
-    resource_version: Version,
+    resource_version: ResourceVersion,
     r#continue: String,
 }
 
@@ -86,7 +86,7 @@ impl Api {
     pub(super) async fn list_records<T: Record>(
         &self,
         source: &Source,
-    ) -> Result<(Vec<Arc<T>>, Version), Failure> {
+    ) -> Result<(Vec<Arc<T>>, ResourceVersion), Failure> {
         self.pages(source, |raw| Ok(record(raw)?.filter(T::wanted).map(Arc::new))).await
     }
 
@@ -94,7 +94,7 @@ impl Api {
         &self,
         source: &Source,
         read: impl Fn(&RawValue) -> Result<Option<T>, Failure>,
-    ) -> Result<(Vec<T>, Version), Failure> {
+    ) -> Result<(Vec<T>, ResourceVersion), Failure> {
         const METADATA: &str =
             "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
         let (mut items, mut next) = (Vec::new(), String::new());
@@ -116,7 +116,11 @@ impl Api {
         )))
     }
 
-    pub(super) async fn watch(&self, source: &Source, from: Version) -> Result<Watch, Failure> {
+    pub(super) async fn watch(
+        &self,
+        source: &Source,
+        from: ResourceVersion,
+    ) -> Result<Watch, Failure> {
         const METADATA: &str =
             "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
         let url = source.url(&[
@@ -125,7 +129,7 @@ impl Api {
             ("resourceVersion", &from.to_string()),
             ("timeoutSeconds", &WATCH_SECONDS.to_string()),
         ]);
-        let (body, lane) =
+        let (body, connection) =
             self.open(&url, if source.only_metadata { METADATA } else { JSON }).await?;
         let bytes = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
         let lines =
@@ -134,7 +138,7 @@ impl Api {
         Ok(Watch {
             lines,
             deadline: Instant::now() + Duration::from_secs(WATCH_SECONDS + 30),
-            _lane: lane,
+            _connection: connection,
         })
     }
 }
@@ -143,13 +147,13 @@ pub(super) enum Change<T> {
     Put(T),
     Gone(T),
     /// Nothing to apply, but the watch has come this far.
-    Reached(Version),
+    Reached(ResourceVersion),
 }
 
 pub(super) struct Watch {
     lines: BoxStream<'static, Result<String, Failure>>,
     deadline: Instant,
-    _lane: Arc<Http>,
+    _connection: Arc<Http>,
 }
 
 impl Watch {

@@ -47,7 +47,7 @@ impl Kind {
     }
 }
 
-/// An object's place in a mirror. Each part ends with a space, so that keys sort by part and
+/// An object's place in a cache. Each part ends with a space, so that keys sort by part and
 /// a shorter key is a prefix of exactly those under it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(Box<str>);
@@ -80,22 +80,22 @@ impl fmt::Display for Key {
 /// A `resourceVersion`, which grows with each write to a kind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 #[serde(from = "String")]
-pub struct Version(u64);
+pub struct ResourceVersion(u64);
 
-impl From<String> for Version {
+impl From<String> for ResourceVersion {
     fn from(text: String) -> Self {
-        // Aggregated APIs such as metrics have none, and are never mirrored.
+        // Aggregated APIs such as metrics have none, and are never cached.
         Self(text.parse().unwrap_or_default())
     }
 }
 
-impl fmt::Display for Version {
+impl fmt::Display for ResourceVersion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
 }
 
-impl Serialize for Version {
+impl Serialize for ResourceVersion {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)
     }
@@ -107,7 +107,7 @@ pub struct Meta {
     pub name: String,
     pub namespace: String,
     pub uid: String,
-    pub resource_version: Version,
+    pub resource_version: ResourceVersion,
     pub generation: Option<i64>,
     pub creation_timestamp: Option<Timestamp>,
     pub deletion_timestamp: Option<Timestamp>,
@@ -169,15 +169,15 @@ pub struct Condition {
     pub last_transition_time: Option<Timestamp>,
 }
 
-/// An object that a [`Mirror`](super::Mirror) can hold.
+/// An object that a [`Cache`](super::Cache) can hold.
 pub trait Record: DeserializeOwned + Send + Sync + 'static {
-    /// Whether one that cannot be decoded is skipped. Otherwise it breaks the mirror, which is
+    /// Whether one that cannot be decoded is skipped. Otherwise it breaks the cache, which is
     /// right wherever an object's absence leads to a write.
     const SKIP_UNDECODABLE: bool = false;
 
     fn key(&self) -> Key;
 
-    fn version(&self) -> Version;
+    fn version(&self) -> ResourceVersion;
 
     /// Whether it is worth the memory.
     fn wanted(&self) -> bool {
@@ -196,7 +196,7 @@ pub struct Stamp {
 struct StampMeta {
     name: Box<str>,
     namespace: Box<str>,
-    resource_version: Version,
+    resource_version: ResourceVersion,
 }
 
 impl Record for Stamp {
@@ -204,7 +204,7 @@ impl Record for Stamp {
         Key::new(&self.metadata.namespace, &self.metadata.name)
     }
 
-    fn version(&self) -> Version {
+    fn version(&self) -> ResourceVersion {
         self.metadata.resource_version
     }
 }

@@ -1,4 +1,4 @@
-//! Mirrors of one kind, started on demand and no wider than they need to be.
+//! Caches of one kind, started on demand and no wider than they need to be.
 
 use std::{
     collections::HashMap,
@@ -13,14 +13,14 @@ use parking_lot::RwLock;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Api, Failure, Key, Mirror, Record, Signals, Source};
+use super::{Api, Cache, Failure, Key, Record, Signals, Source};
 
 /// The least time between two starts, however often a watch breaks.
 const RESTART: Duration = Duration::from_millis(200);
 /// How long a refusal is believed.
 const REFUSAL: Duration = Duration::from_secs(2);
 
-/// Credentials that serve only a few namespaces must not each mirror the whole cluster.
+/// Credentials that serve only a few namespaces must not each cache the whole cluster.
 const FEW: usize = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,7 +43,7 @@ pub struct Scoped<T> {
 }
 
 struct Slot<T> {
-    mirror: Arc<Mirror<T>>,
+    cache: Arc<Cache<T>>,
     started: Instant,
     used: AtomicBool,
     _task: AbortOnDropHandle<()>,
@@ -75,51 +75,49 @@ impl<T: Record> Scoped<T> {
         }
     }
 
-    /// A live mirror that covers `namespace`, or the whole cluster when that is empty.
-    pub async fn mirror(&self, namespace: &str) -> Result<Arc<Mirror<T>>, Failure> {
+    /// A live cache that covers `namespace`, or the whole cluster when that is empty.
+    pub async fn cache(&self, namespace: &str) -> Result<Arc<Cache<T>>, Failure> {
         match self.live(namespace) {
-            Some(mirror) => Ok(mirror),
+            Some(cache) => Ok(cache),
             None => Box::pin(self.start(namespace)).await,
         }
     }
 
-    /// As [`Self::mirror`], but starts nothing.
-    pub fn live(&self, namespace: &str) -> Option<Arc<Mirror<T>>> {
+    /// As [`Self::cache`], but starts nothing.
+    pub fn live(&self, namespace: &str) -> Option<Arc<Cache<T>>> {
         let slots = self.slots.read();
         let slot = ["", namespace]
             .iter()
             .filter_map(|scope| slots.get(*scope))
-            .find(|slot| slot.mirror.is_live())?;
+            .find(|slot| slot.cache.is_live())?;
         slot.used.store(true, Relaxed);
-        Some(slot.mirror.clone())
+        Some(slot.cache.clone())
     }
 
-    pub fn all_live(&self) -> Vec<Arc<Mirror<T>>> {
+    pub fn all_live(&self) -> Vec<Arc<Cache<T>>> {
         self.slots
             .read()
             .values()
-            .map(|slot| slot.mirror.clone())
-            .filter(|mirror| mirror.is_live())
+            .map(|slot| slot.cache.clone())
+            .filter(|cache| cache.is_live())
             .collect()
     }
 
-    /// Visits the mirrors that cover `namespace`, including one that is still starting.
-    pub fn each(&self, namespace: &str, visit: impl Fn(&Mirror<T>)) {
+    /// Visits the caches that cover `namespace`, including one that is still starting.
+    pub fn each(&self, namespace: &str, visit: impl Fn(&Cache<T>)) {
         let slots = self.slots.read();
         let covering = ["", namespace].into_iter().filter_map(|scope| slots.get(scope));
-        covering
-            .filter(|slot| slot.mirror.failure().is_none())
-            .for_each(|slot| visit(&slot.mirror));
+        covering.filter(|slot| slot.cache.failure().is_none()).for_each(|slot| visit(&slot.cache));
     }
 
-    /// Stops the mirrors that nobody has used since the last sweep and nobody waits on.
+    /// Stops the caches that nobody has used since the last sweep and nobody waits on.
     pub fn sweep(&self) {
         self.slots.write().retain(|namespace, slot| {
             slot.used.swap(false, Relaxed) || self.signals.any_under(&Key::scope(namespace))
         });
     }
 
-    async fn start(&self, namespace: &str) -> Result<Arc<Mirror<T>>, Failure> {
+    async fn start(&self, namespace: &str) -> Result<Arc<Cache<T>>, Failure> {
         let many = || {
             let slots = self.slots.read();
             slots.contains_key("") || (slots.len() >= FEW && !slots.contains_key(namespace))
@@ -133,10 +131,10 @@ impl<T: Record> Scoped<T> {
         self.start_in(namespace).await
     }
 
-    /// Stops the mirrors that one of the whole cluster has replaced. One that is starting has a caller waiting on it.
+    /// Stops the caches that one of the whole cluster has replaced. One that is starting has a caller waiting on it.
     fn drop_narrow(&self) {
         self.slots.write().retain(|namespace, slot| {
-            let replaced = !namespace.is_empty() && slot.mirror.is_live();
+            let replaced = !namespace.is_empty() && slot.cache.is_live();
             if replaced {
                 self.signals.wake(&Key::scope(namespace));
             }
@@ -144,46 +142,46 @@ impl<T: Record> Scoped<T> {
         });
     }
 
-    async fn start_in(&self, namespace: &str) -> Result<Arc<Mirror<T>>, Failure> {
-        let mirror = {
+    async fn start_in(&self, namespace: &str) -> Result<Arc<Cache<T>>, Failure> {
+        let cache = {
             let mut slots = self.slots.write();
             let slot = slots.get(namespace);
             let usable = |slot: &&Slot<T>| {
-                slot.mirror.failure().is_none_or(|failure| {
+                slot.cache.failure().is_none_or(|failure| {
                     failure.is_forbidden() && slot.started.elapsed() < REFUSAL
                 })
             };
             if let Some(slot) = slot.filter(usable) {
                 slot.used.store(true, Relaxed);
-                slot.mirror.clone()
+                slot.cache.clone()
             } else {
                 let now = Instant::now();
                 let slot =
                     self.spawn(namespace, slot.map_or(now, |slot| now.max(slot.started + RESTART)));
-                let mirror = slot.mirror.clone();
+                let cache = slot.cache.clone();
                 slots.insert(namespace.to_owned(), slot);
-                mirror
+                cache
             }
         };
-        mirror.started().await.map(|()| mirror)
+        cache.started().await.map(|()| cache)
     }
 
     fn spawn(&self, namespace: &str, started: Instant) -> Slot<T> {
-        let mirror = Arc::new(Mirror::new());
+        let cache = Arc::new(Cache::new());
         let (api, source, scope) =
             (self.api.clone(), (self.source)(namespace), Key::scope(namespace));
         let (followed, signals, observer) =
-            (mirror.clone(), self.signals.clone(), self.observer.clone());
+            (cache.clone(), self.signals.clone(), self.observer.clone());
         let task = tokio::spawn(async move {
             sleep_until(started).await;
             let observe = |old: Option<&T>, new: Option<&T>| observer(&signals, old, new);
             let failure = followed.follow(&api, &source, observe).await;
-            // Only a mirror that was in use leaves anyone to tell.
+            // Only a cache that was in use leaves anyone to tell.
             if followed.was_live() {
                 tracing::info!(server = api.server(), ?source, %failure, "a watch broke");
                 signals.wake(&scope);
             }
         });
-        Slot { mirror, started, used: AtomicBool::new(true), _task: AbortOnDropHandle::new(task) }
+        Slot { cache, started, used: AtomicBool::new(true), _task: AbortOnDropHandle::new(task) }
     }
 }

@@ -7,8 +7,8 @@ use serde::Deserialize;
 use tokio::sync::Notify;
 
 use super::{
-    Api, Failure, Key, Kind, Meta, Mirror, Reach, Record, Scoped, Signals, Source, Stamp,
-    Subscription, Version,
+    Api, Cache, Failure, Key, Kind, Meta, Reach, Record, ResourceVersion, Scoped, Signals, Source,
+    Stamp, Subscription,
 };
 use crate::model::SecretRef;
 
@@ -52,18 +52,18 @@ impl Secrets {
     }
 
     /// Whether a copy at `version` is known to be the newest.
-    pub async fn is_current(&self, secret: &SecretRef, version: Version) -> bool {
-        let stamp = self.watch(secret).await.ok().and_then(|mirror| mirror.get(&key(secret)));
+    pub async fn is_current(&self, secret: &SecretRef, version: ResourceVersion) -> bool {
+        let stamp = self.watch(secret).await.ok().and_then(|cache| cache.get(&key(secret)));
         stamp.is_some_and(|stamp| stamp.version() == version)
     }
 
     /// The watch that covers `secret`.
-    pub async fn watch(&self, secret: &SecretRef) -> Result<Arc<Mirror<Stamp>>, Failure> {
-        self.stamps.mirror(&secret.namespace).await
+    pub async fn watch(&self, secret: &SecretRef) -> Result<Arc<Cache<Stamp>>, Failure> {
+        self.stamps.cache(&secret.namespace).await
     }
 
-    pub fn subscribe(&self, secret: &SecretRef, bell: &Arc<Notify>) -> Subscription {
-        self.signals.subscribe(key(secret), bell)
+    pub fn subscribe(&self, secret: &SecretRef, wakeup: &Arc<Notify>) -> Subscription {
+        self.signals.subscribe(key(secret), wakeup)
     }
 
     pub fn is_awaited(&self, secret: &Key) -> bool {

@@ -23,12 +23,12 @@ pub struct Subscription {
 }
 
 impl Signals {
-    /// `bell` keeps one wake-up, so a change between two waits is not lost.
-    pub fn subscribe(&self, key: Key, bell: &Arc<Notify>) -> Subscription {
+    /// `wakeup` keeps one wake-up, so a change between two waits is not lost.
+    pub fn subscribe(&self, key: Key, wakeup: &Arc<Notify>) -> Subscription {
         let mut waiters = self.0.lock();
         waiters.last_id += 1;
         let slot = (key, waiters.last_id);
-        waiters.by_key.insert(slot.clone(), bell.clone());
+        waiters.by_key.insert(slot.clone(), wakeup.clone());
         Subscription { signals: self.clone(), slot }
     }
 
@@ -49,7 +49,7 @@ impl Signals {
             .by_key
             .range((prefix.clone(), 0)..)
             .take_while(|((key, _), _)| prefix.covers(key));
-        covered.for_each(|(_, bell)| bell.notify_one());
+        covered.for_each(|(_, wakeup)| wakeup.notify_one());
     }
 }
 

@@ -34,27 +34,28 @@ pub struct Transport {
     config: Config,
     tls: rustls::ClientConfig,
     pub requests: Http,
-    lanes: Mutex<Vec<Arc<Http>>>,
+    watches: Mutex<Vec<Arc<Http>>>,
 }
 
 impl Transport {
     pub fn new(config: Config) -> Result<Self, BoxError> {
         let tls = config.rustls_client_config()?;
         let requests = connect(&config, tls.clone(), false)?;
-        Ok(Self { config, tls, requests, lanes: Mutex::default() })
+        Ok(Self { config, tls, requests, watches: Mutex::default() })
     }
 
     /// A connection with room for one more watch, which holds it for as long as it runs.
-    pub fn lane(&self) -> Result<Arc<Http>, BoxError> {
-        let mut lanes = self.lanes.lock();
-        if let Some(lane) =
-            lanes.iter().find(|lane| Arc::strong_count(lane) <= WATCHES_PER_CONNECTION)
+    pub fn watch_connection(&self) -> Result<Arc<Http>, BoxError> {
+        let mut watches = self.watches.lock();
+        if let Some(connection) = watches
+            .iter()
+            .find(|connection| Arc::strong_count(connection) <= WATCHES_PER_CONNECTION)
         {
-            return Ok(lane.clone());
+            return Ok(connection.clone());
         }
-        let lane = Arc::new(connect(&self.config, self.tls.clone(), true)?);
-        lanes.push(lane.clone());
-        Ok(lane)
+        let connection = Arc::new(connect(&self.config, self.tls.clone(), true)?);
+        watches.push(connection.clone());
+        Ok(connection)
     }
 }
 

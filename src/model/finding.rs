@@ -13,7 +13,7 @@
     strum::EnumIter,
 )]
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
-pub enum Cause {
+pub enum FindingReason {
     NoProviderResponse,
     ProviderWorking,
     AddressPoolExhausted,
@@ -30,15 +30,15 @@ pub enum Cause {
     CannotInspect,
 }
 
-impl Cause {
+impl FindingReason {
     pub fn finding(self, message: impl Into<String>, remedy: impl Into<String>) -> Finding {
-        Finding { cause: self, message: message.into(), remedy: remedy.into() }
+        Finding { reason: self, message: message.into(), remedy: remedy.into() }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Finding {
-    pub cause: Cause,
+    pub reason: FindingReason,
     pub message: String,
     pub remedy: String,
 }
@@ -52,7 +52,7 @@ mod tests {
     #[test]
     fn the_manual_has_every_finding() {
         let page = include_str!("../../docs/troubleshooting.md");
-        for name in Cause::iter().map(<&str>::from) {
+        for name in FindingReason::iter().map(<&str>::from) {
             assert!(page.contains(&format!("`{name}`")), "{name}");
         }
     }

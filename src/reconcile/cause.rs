@@ -65,7 +65,7 @@ impl Cause {
         let moved = balancer
             .findings
             .iter()
-            .any(|finding| finding.reason.parse() == Ok(model::Cause::AddressChanged));
+            .any(|finding| finding.reason.parse() == Ok(model::FindingReason::AddressChanged));
         let endpoint = balancer.endpoint.as_ref().and_then(v1::Endpoint::to_model);
         let status = if endpoint.is_some() && !moved { Status::True } else { Status::False };
         let service = format!("Service {}/{}", balancer.namespace(), balancer.service_name);

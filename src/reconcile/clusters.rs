@@ -6,7 +6,7 @@ use serde::Deserialize;
 use tokio::sync::Notify;
 
 use super::{Catalog, Store};
-use crate::k8s::{Key, Kind, Meta, Record, Signals, Subscription, Version};
+use crate::k8s::{Key, Kind, Meta, Record, ResourceVersion, Signals, Subscription};
 
 pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
 pub const ROLE: &str = "cluster.x-k8s.io/role";
@@ -22,7 +22,7 @@ const VERSIONS: [Kind; 2] = [
 #[serde(from = "Wire")]
 pub struct Cluster {
     key: Key,
-    version: Version,
+    version: ResourceVersion,
     paused: bool,
     pub control_plane_kind: Box<str>,
 }
@@ -65,7 +65,7 @@ impl Record for Cluster {
         self.key.clone()
     }
 
-    fn version(&self) -> Version {
+    fn version(&self) -> ResourceVersion {
         self.version
     }
 }
@@ -80,7 +80,7 @@ pub fn cluster_name(object: &Meta) -> Option<&str> {
 
 pub enum Standing {
     /// Paused, or being moved: neither the object nor its Services may be touched.
-    Frozen,
+    Paused,
     Active(Option<Arc<Cluster>>),
 }
 
@@ -103,9 +103,9 @@ impl Clusters {
         Self { store, catalog: catalog.clone(), signals }
     }
 
-    /// Rings `bell` when the Cluster that owns `object` changes.
-    pub fn subscribe(&self, object: &Meta, bell: &Arc<Notify>) -> Option<Subscription> {
-        Some(self.signals.subscribe(Key::new(&object.namespace, cluster_name(object)?), bell))
+    /// Rings `wakeup` when the Cluster that owns `object` changes.
+    pub fn subscribe(&self, object: &Meta, wakeup: &Arc<Notify>) -> Option<Subscription> {
+        Some(self.signals.subscribe(Key::new(&object.namespace, cluster_name(object)?), wakeup))
     }
 
     /// Fails while the Clusters cannot be seen, since one may have been paused. Deletion goes on
@@ -125,7 +125,7 @@ impl Clusters {
         let marked =
             [PAUSED, DELETE_FOR_MOVE].iter().any(|key| object.annotations.contains_key(*key));
         Ok(if marked || cluster.as_ref().is_some_and(|cluster| cluster.paused) {
-            Standing::Frozen
+            Standing::Paused
         } else {
             Standing::Active(cluster)
         })

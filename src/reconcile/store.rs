@@ -1,4 +1,4 @@
-//! Mirrors that restart by themselves, of kinds that may be installed later.
+//! Caches that restart by themselves, of kinds that may be installed later.
 
 use std::sync::Arc;
 
@@ -12,22 +12,22 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Backoff;
-use crate::k8s::{Api, Key, Kind, Mirror, Record, Signals, Source, Stamp};
+use crate::k8s::{Api, Cache, Key, Kind, Record, Signals, Source, Stamp};
 
 const CRD: Kind =
     Kind::new("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");
 
 /// Follows objects until it is dropped.
 pub struct Store<T> {
-    mirror: Arc<Mirror<T>>,
+    cache: Arc<Cache<T>>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl<T> std::ops::Deref for Store<T> {
-    type Target = Mirror<T>;
+    type Target = Cache<T>;
 
-    fn deref(&self) -> &Mirror<T> {
-        &self.mirror
+    fn deref(&self) -> &Cache<T> {
+        &self.cache
     }
 }
 
@@ -47,8 +47,8 @@ impl<T: Record> Store<T> {
         installed: Option<(Catalog, Key)>,
         observer: impl Fn(Option<&T>, Option<&T>) + Send + Sync + 'static,
     ) -> Self {
-        let (api, mirror) = (api.clone(), Arc::new(Mirror::new()));
-        let followed = mirror.clone();
+        let (api, cache) = (api.clone(), Arc::new(Cache::new()));
+        let followed = cache.clone();
         let task = tokio::spawn(async move {
             let mut backoff = Backoff::default();
             let mut logged = String::new();
@@ -77,7 +77,7 @@ impl<T: Record> Store<T> {
                 }
             }
         });
-        Self { mirror, _task: AbortOnDropHandle::new(task) }
+        Self { cache, _task: AbortOnDropHandle::new(task) }
     }
 }
 
@@ -123,10 +123,10 @@ impl Catalog {
     }
 
     async fn gains(&self, crd: &Key) {
-        let bell = Arc::new(Notify::new());
-        let _subscription = self.signals.subscribe(crd.clone(), &bell);
+        let wakeup = Arc::new(Notify::new());
+        let _subscription = self.signals.subscribe(crd.clone(), &wakeup);
         while self.lacks(crd).await {
-            bell.notified().await;
+            wakeup.notified().await;
         }
     }
 }

@@ -105,30 +105,30 @@ impl Turns {
 pub struct Tasks(Mutex<HashMap<Key, Task>>);
 
 struct Task {
-    bell: Arc<Notify>,
+    wakeup: Arc<Notify>,
     _handle: AbortOnDropHandle<()>,
 }
 
 impl Tasks {
-    /// Gives `key` a pass soon. `make` gets the bell that wakes the new task.
+    /// Gives `key` a pass soon. `make` gets the wakeup that wakes the new task.
     pub fn wake<W: Worker>(self: &Arc<Self>, key: Key, make: impl FnOnce(&Key, &Arc<Notify>) -> W) {
         match self.0.lock().entry(key) {
-            Entry::Occupied(task) => task.get().bell.notify_one(),
+            Entry::Occupied(task) => task.get().wakeup.notify_one(),
             Entry::Vacant(slot) => {
-                let bell = Arc::new(Notify::new());
+                let wakeup = Arc::new(Notify::new());
                 let task = tokio::spawn(work(
                     Arc::downgrade(self),
                     slot.key().clone(),
-                    Box::new(make(slot.key(), &bell)),
-                    bell.clone(),
+                    Box::new(make(slot.key(), &wakeup)),
+                    wakeup.clone(),
                 ));
-                slot.insert(Task { bell, _handle: AbortOnDropHandle::new(task) });
+                slot.insert(Task { wakeup, _handle: AbortOnDropHandle::new(task) });
             }
         }
     }
 
     pub fn nudge_all(&self) {
-        self.0.lock().values().for_each(|task| task.bell.notify_one());
+        self.0.lock().values().for_each(|task| task.wakeup.notify_one());
     }
 
     pub fn clear(&self) {
@@ -136,9 +136,9 @@ impl Tasks {
     }
 
     /// Ends the task of `key`, unless it was woken in the meantime.
-    fn retire(&self, key: &Key, bell: &Notify) -> bool {
+    fn retire(&self, key: &Key, wakeup: &Notify) -> bool {
         let mut tasks = self.0.lock();
-        let idle = futures::FutureExt::now_or_never(bell.notified()).is_none();
+        let idle = futures::FutureExt::now_or_never(wakeup.notified()).is_none();
         idle && tasks.remove(key).is_some()
     }
 }
@@ -147,18 +147,20 @@ async fn work<W: Worker>(
     tasks: std::sync::Weak<Tasks>,
     key: Key,
     mut worker: Box<W>,
-    bell: Arc<Notify>,
+    wakeup: Arc<Notify>,
 ) {
     let (mut backoff, mut failing) = (Backoff::default(), false);
     loop {
         let turns = worker.turns().clone();
         let turn = if failing { &turns.retries } else { &turns.fresh }.acquire().await;
         // This pass sees whatever rang while it waited for its turn.
-        futures::FutureExt::now_or_never(bell.notified());
+        futures::FutureExt::now_or_never(wakeup.notified());
         let next = Box::pin(turns.hold(turn, Box::pin(pass(&mut *worker, &key)))).await;
         failing = next == Next::Retry;
         let delay = match next {
-            Next::Forget if tasks.upgrade().is_none_or(|tasks| tasks.retire(&key, &bell)) => return,
+            Next::Forget if tasks.upgrade().is_none_or(|tasks| tasks.retire(&key, &wakeup)) => {
+                return;
+            }
             Next::Forget => continue,
             Next::Retry => Some(backoff.next()),
             Next::After(delay) => Some(delay),
@@ -168,7 +170,7 @@ async fn work<W: Worker>(
             backoff = Backoff::default();
         }
         tokio::select! {
-            () = bell.notified() => {}
+            () = wakeup.notified() => {}
             () = worker.news() => {}
             Some(()) = OptionFuture::from(delay.map(|delay| Box::pin(sleep(delay)))) => {}
         }

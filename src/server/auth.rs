@@ -42,10 +42,10 @@ pub struct Authenticator {
 pub struct Caller {
     pub name: Arc<str>,
     /// `None` may do everything.
-    identity: Option<Identity>,
+    identity: Option<TokenUser>,
 }
 
-struct Identity {
+struct TokenUser {
     api: Api,
     header: HeaderValue,
     user: UserInfo,
@@ -130,7 +130,7 @@ async fn review(api: &Api, header: &HeaderValue) -> Result<Result<Arc<Caller>>> 
     };
     let name = text::plain(user.username.as_deref().unwrap_or_default()).into();
     let identity =
-        Identity { api: api.clone(), header: header.clone(), user, verdicts: Mutex::default() };
+        TokenUser { api: api.clone(), header: header.clone(), user, verdicts: Mutex::default() };
     Ok(Ok(Arc::new(Caller { name, identity: Some(identity) })))
 }
 
@@ -158,7 +158,7 @@ impl Caller {
     }
 }
 
-impl Identity {
+impl TokenUser {
     async fn verdict(&self, verb: Verb, namespace: &str) -> Result<bool> {
         let verdict = self.verdicts.lock().entry((verb, namespace.to_owned())).or_default().clone();
         verdict.get_or_try_init(|| Box::pin(self.ask(verb, namespace))).await.copied()

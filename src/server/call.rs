@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     infra::Session,
-    model::{Cause, Error, LoadBalancer, Reason, Result, SecretRef, State, Target},
+    model::{Error, FindingReason, LoadBalancer, Reason, Result, SecretRef, State, Target},
 };
 
 pub struct Call<'a> {
@@ -47,11 +47,11 @@ impl<'a> Call<'a> {
     pub async fn open(
         &mut self,
         verb: Verb,
-        home: Option<&str>,
+        owner_namespace: Option<&str>,
         secret: Option<&SecretRef>,
     ) -> Result<Session> {
-        self.caller.require(verb, home.unwrap_or_default()).await?;
-        let session = self.handlers.fleet.open(home, secret).await?;
+        self.caller.require(verb, owner_namespace.unwrap_or_default()).await?;
+        let session = self.handlers.registry.open(owner_namespace, secret).await?;
         self.permits.1 = Some(session.admit()?);
         Ok(session)
     }
@@ -61,7 +61,7 @@ impl<'a> Call<'a> {
     }
 
     /// Follows `balancer` while it stays in its state, for at most `wait` from the call's start.
-    pub async fn outlast(
+    pub async fn wait_while(
         &mut self,
         session: &Session,
         target: &Target,
@@ -81,7 +81,7 @@ impl<'a> Call<'a> {
                 Ok((now, _)) => balancer = now,
                 Err(error) if error.reason == Reason::InfraForbidden => {
                     let message = format!("infralb cannot wait for a change: {error}");
-                    balancer.findings.push(Cause::CannotInspect.finding(
+                    balancer.findings.push(FindingReason::CannotInspect.finding(
                         message,
                         "Grant `list` and `watch` on `services`, or call again later.",
                     ));
@@ -112,7 +112,7 @@ impl<'a> Call<'a> {
             return Ok(balancer);
         }
         let owner = balancer.owner.clone();
-        let now = Box::pin(self.outlast(session, target, balancer, wait)).await?;
+        let now = Box::pin(self.wait_while(session, target, balancer, wait)).await?;
         if now.state == State::Absent || now.owner != owner {
             let message = format!(
                 "{} was deleted or changed hands while this call waited for its address. Call again.",

@@ -13,14 +13,14 @@ use super::{
 };
 use crate::{
     api::v1::{self, load_balancer_service_server::LoadBalancerService},
-    infra::{Fleet, Session},
+    infra::{ClusterRegistry, Session},
     model::{Delete, Ensure, Error, Get, List, Reason, Result, State, Target},
 };
 
 type Reply<T> = Result<Response<T>, Status>;
 
 pub struct Handlers {
-    pub fleet: Arc<Fleet>,
+    pub registry: Arc<ClusterRegistry>,
     pub authenticator: Arc<Authenticator>,
     pub streams: Arc<Semaphore>,
     pub stop: CancellationToken,
@@ -45,11 +45,11 @@ impl LoadBalancerService for Handlers {
             call.caller.require(Verb::Adopt, &request.target.owner.namespace).await?;
         }
         let session = call.open_for(Verb::Update, &request.target).await?;
-        let request = session.police(request)?;
+        let request = session.apply_policy(request)?;
         let mut ensured = ensure(&call, &session, &request).await?;
         if !request.dry_run && !request.wait.is_zero() {
             if ensured.balancer.state == State::Deleting {
-                ensured.balancer = Box::pin(call.outlast(
+                ensured.balancer = Box::pin(call.wait_while(
                     &session,
                     &request.target,
                     ensured.balancer,
@@ -78,7 +78,7 @@ impl LoadBalancerService for Handlers {
         let session = call.open_for(Verb::Delete, &request.target).await?;
         let (mut deleted, held) = session.delete(request.clone(), &call.caller.name).await?;
         if let Some(held) = held.filter(|_| !request.wait.is_zero()) {
-            let now = call.outlast(&session, &request.target, held, request.wait).await?;
+            let now = call.wait_while(&session, &request.target, held, request.wait).await?;
             if now.state == State::Deleting {
                 deleted.findings = now.findings;
             } else {
@@ -135,14 +135,14 @@ async fn ensure(
 ) -> Result<crate::model::Ensured> {
     match session.ensure(request, &call.caller.name).await {
         Err(taken) if taken.reason == Reason::NameTaken && session.is_borrowed() => {
-            Err(Box::pin(veil(call, session, &request.target, taken)).await)
+            Err(Box::pin(redact(call, session, &request.target, taken)).await)
         }
         result => result,
     }
 }
 
 /// Keeps the holder's name out of `taken` unless the caller could read it anyway.
-async fn veil(call: &Call<'_>, session: &Session, target: &Target, taken: Error) -> Error {
+async fn redact(call: &Call<'_>, session: &Session, target: &Target, taken: Error) -> Error {
     let request = Get {
         target: target.clone(),
         wait: std::time::Duration::ZERO,

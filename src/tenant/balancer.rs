@@ -85,9 +85,9 @@ impl Worker for BalancerWorker {
 }
 
 impl BalancerWorker {
-    pub fn new(serving: Arc<Serving>, key: Key, bell: &Arc<Notify>) -> Self {
+    pub fn new(serving: Arc<Serving>, key: Key, wakeup: &Arc<Notify>) -> Self {
         let changes = [&serving.node_changes, &serving.slice_changes]
-            .map(|signals| signals.subscribe(key.clone(), bell));
+            .map(|signals| signals.subscribe(key.clone(), wakeup));
         Self {
             serving,
             key,

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
-    k8s::{Condition, Key, Kind, Meta, Record, Version, null_as_default},
+    k8s::{Condition, Key, Kind, Meta, Record, ResourceVersion, null_as_default},
     model::{IpFamily, Protocol, ServiceType, TrafficPolicy},
     reconcile::clusters::CLUSTER_NAME,
 };
@@ -82,7 +82,7 @@ impl Record for Service {
         self.meta.key()
     }
 
-    fn version(&self) -> Version {
+    fn version(&self) -> ResourceVersion {
         self.meta.resource_version
     }
 
@@ -98,7 +98,7 @@ impl Record for Service {
 pub struct Slice {
     pub service: Key,
     name: String,
-    version: Version,
+    version: ResourceVersion,
     pub ready_nodes: Vec<String>,
 }
 
@@ -129,7 +129,7 @@ impl Record for Slice {
         self.service.child(&self.name)
     }
 
-    fn version(&self) -> Version {
+    fn version(&self) -> ResourceVersion {
         self.version
     }
 }
@@ -138,7 +138,7 @@ impl Record for Slice {
 #[serde(from = "Loose")]
 pub struct Node {
     pub name: String,
-    version: Version,
+    version: ResourceVersion,
     pub facts: NodeFacts,
 }
 
@@ -190,7 +190,7 @@ impl Record for Node {
         Key::new("", &self.name)
     }
 
-    fn version(&self) -> Version {
+    fn version(&self) -> ResourceVersion {
         self.version
     }
 }
@@ -255,7 +255,7 @@ impl Record for Machine {
         self.cluster().child(&self.meta.name)
     }
 
-    fn version(&self) -> Version {
+    fn version(&self) -> ResourceVersion {
         self.meta.resource_version
     }
 }

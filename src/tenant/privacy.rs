@@ -20,7 +20,7 @@ static IDENTIFYING: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 /// A provider's words, without whatever could name another's object. `own` is the tenant's text.
-fn veil(text: &str, own: &[&str]) -> String {
+fn redact(text: &str, own: &[&str]) -> String {
     let replace = |found: &Captures| {
         let found = &found[0];
         // An annotation's key has a domain before its slash, which no namespace can be.
@@ -40,7 +40,7 @@ pub fn of_balancer(mut balancer: v1::LoadBalancer, asked: &str) -> Cause {
     let place = format!("{}/{}", balancer.namespace(), balancer.service_name);
     for finding in &mut balancer.findings {
         let message = finding.message.replace(&format!("Service {place}"), "The load balancer");
-        finding.message = veil(&message, &[asked]);
+        finding.message = redact(&message, &[asked]);
         finding.remedy = format!("For the platform's operator: {}", finding.remedy);
     }
     let cause = Cause::of_balancer(&balancer);
@@ -57,7 +57,7 @@ pub fn of_error(error: &CallError) -> Cause {
         .into_iter()
         .any(|reason| error.is(reason));
     let message = if own_doing {
-        veil(&cause.message, &[])
+        redact(&cause.message, &[])
     } else {
         "The platform cannot provide this load balancer now. Its operator finds the cause in the Events of this cluster's KubevirtCluster.".into()
     };
@@ -73,10 +73,10 @@ mod tests {
         let said = "can't change sharing key for \"vms/a745dceb5000047eaa64aef73003cb85\", address 192.0.2.7 also in use by \
             vms/bank-lb,a000dceb5000047eaa64aef73003cb85 at 2001:db8::7 or 10.0.0.0/8 via https://cloud.test/x; wanted 192.0.2.9";
         assert_eq!(
-            veil(said, &["192.0.2.9"]),
+            redact(said, &["192.0.2.9"]),
             "can't change sharing key for \"[hidden]\", address [hidden] also in use by [hidden],[hidden] at [hidden] or [hidden] via [hidden] wanted 192.0.2.9"
         );
         let hetzner = "neither load-balancer.hetzner.cloud/location nor load-balancer.hetzner.cloud/network-zone set";
-        assert_eq!(veil(hetzner, &[]), hetzner);
+        assert_eq!(redact(hetzner, &[]), hetzner);
     }
 }

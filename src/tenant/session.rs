@@ -56,14 +56,14 @@ pub struct Serving {
 }
 
 impl Session {
-    /// `bell` rings when something about a Node changes.
-    pub fn new(api: Api, bell: Arc<Notify>) -> Self {
+    /// `wakeup` rings when something about a Node changes.
+    pub fn new(api: Api, wakeup: Arc<Notify>) -> Self {
         let node_changes = Signals::default();
         let signals = node_changes.clone();
         let nodes =
             Store::start(&api, Source::new(Kind::NODE, ""), move |old: Option<&Node>, new| {
                 if old.map(|node| &node.facts) != new.map(|node| &node.facts) {
-                    bell.notify_one();
+                    wakeup.notify_one();
                     signals.wake(&Key::default());
                 }
             });
@@ -107,8 +107,8 @@ impl Session {
         let task = tokio::spawn(async move {
             let dispatch = async {
                 while let Some(key) = changed.recv().await {
-                    running.tasks.wake(key, |key, bell| {
-                        BalancerWorker::new(running.clone(), key.clone(), bell)
+                    running.tasks.wake(key, |key, wakeup| {
+                        BalancerWorker::new(running.clone(), key.clone(), wakeup)
                     });
                 }
             };

@@ -14,7 +14,7 @@ use self::placement::tenant;
 use super::{Shared, mapping::Tenant, session::Session};
 use crate::{
     controller::{InfraCluster, KUBEVIRT, REPAIR_PROVIDER_ID, TENANT_SERVICES, switch},
-    k8s::{Key, Mode, Subscription, Version, kubeconfig::Fingerprint},
+    k8s::{Key, Mode, ResourceVersion, Subscription, kubeconfig::Fingerprint},
     reconcile::{
         Cause, Follow, Interruption, Next, Subject, Turns, Worker,
         clusters::{Standing, cluster_name},
@@ -29,10 +29,10 @@ const FINALIZER: &str = "infralb.io/tenant-services";
 pub struct TenantWorker {
     shared: Arc<Shared>,
     key: Key,
-    bell: Arc<Notify>,
+    wakeup: Arc<Notify>,
     changes: Vec<Subscription>,
     /// With the version of the Secret, and the credentials, that it runs on.
-    session: Option<(Version, Fingerprint, Session)>,
+    session: Option<(ResourceVersion, Fingerprint, Session)>,
     /// During deletion, an infra Service that finalizers still hold.
     follow: Follow,
     /// The Events of the last pass and of this one, so that a problem that stands is told once.
@@ -78,7 +78,7 @@ impl Worker for TenantWorker {
         }
         let earlier = std::mem::replace(
             &mut self.changes,
-            shared.clusters.subscribe(&object.meta, &self.bell).into_iter().collect(),
+            shared.clusters.subscribe(&object.meta, &self.wakeup).into_iter().collect(),
         );
         self.healthy = false;
         let result =
@@ -108,11 +108,11 @@ impl Worker for TenantWorker {
 }
 
 impl TenantWorker {
-    pub fn new(shared: Arc<Shared>, key: Key, bell: Arc<Notify>) -> Self {
+    pub fn new(shared: Arc<Shared>, key: Key, wakeup: Arc<Notify>) -> Self {
         Self {
             shared,
             key,
-            bell,
+            wakeup,
             changes: Vec::new(),
             session: None,
             follow: Follow::default(),
@@ -138,7 +138,7 @@ impl TenantWorker {
             }
         };
         let machines = Key::new(&object.meta.namespace, cluster);
-        self.changes.push(self.shared.machine_changes.subscribe(machines.clone(), &self.bell));
+        self.changes.push(self.shared.machine_changes.subscribe(machines.clone(), &self.wakeup));
         let Some(mut session) = self.connect(object, cluster).await? else {
             return Ok(Next::OnChange);
         };

@@ -20,7 +20,7 @@ impl Session {
     ) -> Result<(Deleted, Option<LoadBalancer>)> {
         let (session, place, caller) = (self.clone(), self.place(&request.target)?, caller.clone());
         to_the_end(Box::pin(async move {
-            let _turn = session.cluster.turn_to_write(&place).await;
+            let _lock = session.cluster.lock(&place).await;
             let mut attempt = 1;
             loop {
                 match session.delete_once(&request, &place, &caller).await {
@@ -86,7 +86,7 @@ impl Session {
                 {
                     return Ok(self.deleting(&held).await);
                 }
-                self.cluster.services.each(&place.namespace, |mirror| mirror.deleted(&service));
+                self.cluster.services.each(&place.namespace, |cache| cache.deleted(&service));
                 DeleteOutcome::Deleted
             }
         };

@@ -37,12 +37,12 @@ impl Done {
 
 impl Session {
     /// The request as the operator's policy would have it.
-    pub fn police(&self, mut request: Ensure) -> Result<Arc<Ensure>> {
-        self.fleet.settings.policy.apply(&mut request.spec, &request.target.owner.namespace)?;
+    pub fn apply_policy(&self, mut request: Ensure) -> Result<Arc<Ensure>> {
+        self.registry.settings.policy.apply(&mut request.spec, &request.target.owner.namespace)?;
         Ok(Arc::new(request))
     }
 
-    /// Takes a request from [`Self::police`]. `caller` is for the log.
+    /// Takes a request from [`Self::apply_policy`]. `caller` is for the log.
     pub async fn ensure(&self, request: &Arc<Ensure>, caller: &Arc<str>) -> Result<Ensured> {
         let place = self.place(&request.target)?;
         namespace::may_write(&place)?;
@@ -90,7 +90,7 @@ impl Session {
         caller: &str,
         left: &CancellationToken,
     ) -> Result<Done> {
-        let _turn = self.cluster.turn_to_write(place).await;
+        let _lock = self.cluster.lock(place).await;
         let mut attempt = 1;
         loop {
             // It may have deleted the Service through another replica by now.

@@ -128,8 +128,8 @@ impl Session {
             service.owner().is_some_and(|owner| request.owner.matches(&owner))
                 && self.reaches(&service.meta.namespace)
         };
-        match self.cluster.services.mirror(namespace).await {
-            Ok(mirror) => Ok(mirror.select(
+        match self.cluster.services.cache(namespace).await {
+            Ok(cache) => Ok(cache.select(
                 &Key::scope(namespace),
                 after.as_ref(),
                 request.page_size + 1,

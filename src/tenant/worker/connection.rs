@@ -5,7 +5,7 @@ use crate::{
     api::status::CallError,
     controller::{InfraCluster, KUBEVIRT},
     k8s::{
-        Failure, Version,
+        Failure, ResourceVersion,
         kubeconfig::{Credentials, Fingerprint},
     },
     model::SecretRef,
@@ -43,7 +43,7 @@ impl TenantWorker {
         &mut self,
         object: &InfraCluster,
         cluster: &str,
-    ) -> Result<Option<(Version, Fingerprint, Session)>> {
+    ) -> Result<Option<(ResourceVersion, Fingerprint, Session)>> {
         let (secrets, name) = (
             &self.shared.secrets,
             SecretRef {
@@ -51,7 +51,7 @@ impl TenantWorker {
                 name: format!("{cluster}-kubeconfig"),
             },
         );
-        self.changes.push(secrets.subscribe(&name, &self.bell));
+        self.changes.push(secrets.subscribe(&name, &self.wakeup));
         secrets.watch(&name).await?;
         if let Some((version, ..)) = self.session
             && secrets.is_current(&name, version).await
@@ -70,7 +70,7 @@ impl TenantWorker {
         let credentials = Credentials::read(&secret, "value").map_err(as_call)?;
         let session = match self.session.take() {
             Some((_, fingerprint, session)) if fingerprint == credentials.fingerprint => session,
-            _ => Session::new(credentials.client().await.map_err(as_call)?, self.bell.clone()),
+            _ => Session::new(credentials.client().await.map_err(as_call)?, self.wakeup.clone()),
         };
         Ok(Some((secret.metadata.resource_version, credentials.fingerprint, session)))
     }

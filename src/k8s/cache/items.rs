@@ -6,16 +6,16 @@ use std::{
     sync::Arc,
 };
 
-use crate::k8s::{Key, Record, Version};
+use crate::k8s::{Key, Record, ResourceVersion};
 
 pub struct Items<T> {
     entries: BTreeMap<Key, Entry<T>>,
     /// How far the watch has come.
-    version: Version,
+    version: ResourceVersion,
 }
 
 struct Entry<T> {
-    version: Version,
+    version: ResourceVersion,
     /// `None` hides an object from the watch's older news of it.
     item: Option<Arc<T>>,
     /// Whether it came from a request and the watch has yet to catch up.
@@ -26,14 +26,14 @@ type Difference<T> = (Option<Arc<T>>, Option<Arc<T>>);
 
 impl<T> Default for Items<T> {
     fn default() -> Self {
-        Self { entries: BTreeMap::new(), version: Version::default() }
+        Self { entries: BTreeMap::new(), version: ResourceVersion::default() }
     }
 }
 
 impl<T: Record> Items<T> {
     /// Whether a list has come since the last restart.
     pub fn is_listed(&self) -> bool {
-        self.version != Version::default()
+        self.version != ResourceVersion::default()
     }
 
     pub fn get(&self, key: &Key) -> Option<&Arc<T>> {
@@ -50,11 +50,11 @@ impl<T: Record> Items<T> {
 
     /// Forgets versions, which go backwards when etcd is restored.
     pub fn restart(&mut self) {
-        self.version = Version::default();
+        self.version = ResourceVersion::default();
         self.entries.values_mut().for_each(|entry| entry.ahead = false);
     }
 
-    pub fn wrote(&mut self, key: Key, version: Version, item: Option<Arc<T>>) {
+    pub fn wrote(&mut self, key: Key, version: ResourceVersion, item: Option<Arc<T>>) {
         if version > self.version
             && self.entries.get(&key).is_none_or(|entry| entry.version < version)
         {
@@ -62,7 +62,7 @@ impl<T: Record> Items<T> {
         }
     }
 
-    pub fn deleted(&mut self, key: Key, version: Version) {
+    pub fn deleted(&mut self, key: Key, version: ResourceVersion) {
         let known =
             self.entries.get(&key).map_or(version > self.version, |entry| entry.version <= version);
         if known {
@@ -74,7 +74,7 @@ impl<T: Record> Items<T> {
     pub fn saw(
         &mut self,
         key: Key,
-        version: Version,
+        version: ResourceVersion,
         item: Option<Arc<T>>,
     ) -> Option<Difference<T>> {
         self.version = version;
@@ -91,7 +91,7 @@ impl<T: Record> Items<T> {
         Some((old.and_then(|old| old.item), item))
     }
 
-    pub fn replace(&mut self, listed: Vec<Arc<T>>, version: Version) -> Vec<Difference<T>> {
+    pub fn replace(&mut self, listed: Vec<Arc<T>>, version: ResourceVersion) -> Vec<Difference<T>> {
         self.version = version;
         let mut before = std::mem::take(&mut self.entries);
         let mut changes = Vec::new();
@@ -124,7 +124,7 @@ mod tests {
     use super::*;
     use crate::k8s::Stamp;
 
-    fn at(version: u64) -> Version {
+    fn at(version: u64) -> ResourceVersion {
         version.to_string().into()
     }
 
@@ -137,7 +137,7 @@ mod tests {
         stamp(0).key()
     }
 
-    fn held(items: &Items<Stamp>) -> Option<Version> {
+    fn held(items: &Items<Stamp>) -> Option<ResourceVersion> {
         items.entries.get(&key())?.item.as_ref().map(|item| item.version())
     }
 

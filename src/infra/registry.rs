@@ -14,7 +14,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::{Policy, cluster::Cluster, failure::Attempt};
 use crate::{
     k8s::{
-        Api, Key, Secret, Secrets, Version,
+        Api, Key, ResourceVersion, Secret, Secrets,
         kubeconfig::{Credentials, Fingerprint},
     },
     model::{Place, Reason, Result, SecretRef, State, Target, name, text},
@@ -29,7 +29,7 @@ pub struct Settings {
     pub max_calls_per_cluster: usize,
 }
 
-pub struct Fleet {
+pub struct ClusterRegistry {
     pub(super) settings: Settings,
     pub(super) secrets: Secrets,
     /// The server's own cluster, which is also the management cluster.
@@ -41,7 +41,7 @@ pub struct Fleet {
 
 /// What a Secret gave when it was last read.
 struct Known {
-    version: Version,
+    version: ResourceVersion,
     route: Result<Route>,
     used: AtomicBool,
 }
@@ -55,14 +55,14 @@ struct Route {
 /// One caller's access to one infra cluster.
 #[derive(Clone)]
 pub struct Session {
-    pub(super) fleet: Arc<Fleet>,
+    pub(super) registry: Arc<ClusterRegistry>,
     pub(super) cluster: Arc<Cluster>,
     pub(super) default_namespace: Arc<str>,
     /// The owner's namespace, if the credentials are not that namespace's own.
     pub(super) borrower: Option<Arc<str>>,
 }
 
-impl Fleet {
+impl ClusterRegistry {
     pub fn new(api: &Api, settings: Settings) -> Arc<Self> {
         let own = Arc::new(Cluster::new(api.clone(), settings.max_calls_per_cluster));
         Arc::new(Self {
@@ -74,24 +74,26 @@ impl Fleet {
         })
     }
 
-    /// `home` is the owner's namespace; `None` stands for a caller that may list in all of them.
+    /// `owner_namespace` is the owner's namespace; `None` stands for a caller that may list in all of them.
     pub async fn open(
         self: &Arc<Self>,
-        home: Option<&str>,
+        owner_namespace: Option<&str>,
         secret: Option<&SecretRef>,
     ) -> Result<Session> {
-        let borrower = home.filter(|home| secret.is_none_or(|secret| secret.namespace != *home));
+        let borrower = owner_namespace.filter(|owner_namespace| {
+            secret.is_none_or(|secret| secret.namespace != *owner_namespace)
+        });
         let Route { cluster, default_namespace } = match secret {
             None => Route {
                 cluster: self.own.clone(),
-                default_namespace: home.unwrap_or_default().into(),
+                default_namespace: owner_namespace.unwrap_or_default().into(),
             },
             Some(secret) => {
-                if let Some(home) = borrower
+                if let Some(owner_namespace) = borrower
                     .filter(|_| !self.settings.shared_namespaces.contains(&secret.namespace))
                 {
                     return Err(Reason::SecretNotAllowed.error(format!(
-                        "{secret} is not in the owner's namespace, {home}. Copy it there, or start the server with --shared-secret-namespace {}.",
+                        "{secret} is not in the owner's namespace, {owner_namespace}. Copy it there, or start the server with --shared-secret-namespace {}.",
                         secret.namespace
                     )));
                 }
@@ -99,7 +101,7 @@ impl Fleet {
             }
         };
         Ok(Session {
-            fleet: self.clone(),
+            registry: self.clone(),
             cluster,
             default_namespace,
             borrower: borrower.map(Into::into),
@@ -203,10 +205,10 @@ impl Fleet {
         let mut counted = HashSet::new();
         for cluster in &clusters {
             for service in
-                cluster.services.all_live().iter().flat_map(|mirror| mirror.under(&Key::default()))
+                cluster.services.all_live().iter().flat_map(|cache| cache.under(&Key::default()))
             {
                 if service.owner().is_some() && counted.insert(service.meta.uid.clone()) {
-                    let state = cluster.glance(&service).state;
+                    let state = cluster.describe_cached(&service).state;
                     counts
                         .iter_mut()
                         .filter(|(counts, _)| *counts == state)
@@ -236,7 +238,7 @@ impl Session {
         self.cluster.calls.clone().try_acquire_owned().map_err(|_| {
             Reason::Overloaded.error(format!(
                 "{} calls are already waiting on the infra cluster at {}, which is its share of --max-calls. Try again shortly.",
-                self.fleet.settings.max_calls_per_cluster,
+                self.registry.settings.max_calls_per_cluster,
                 self.cluster.api.server()
             ))
         })
@@ -249,9 +251,9 @@ impl Session {
     }
 
     pub(super) fn reaches(&self, namespace: &str) -> bool {
-        self.borrower.as_ref().is_none_or(|home| {
+        self.borrower.as_ref().is_none_or(|owner_namespace| {
             namespace == &*self.default_namespace
-                || self.fleet.settings.policy.lends(namespace, home)
+                || self.registry.settings.policy.lends(namespace, owner_namespace)
         })
     }
 

@@ -44,14 +44,14 @@ impl Session {
 
     async fn sync_slices(&self, service: &Service) -> Result<()> {
         let (cluster, place) = (&self.cluster, service.place());
-        let vmis = cluster.vmis.mirror(&place.namespace).await.map_err(|failure| {
+        let vmis = cluster.vmis.cache(&place.namespace).await.map_err(|failure| {
             if failure.is_unserved() {
                 let message = format!("{place} has VMs as backends, but the infra cluster does not serve {}. Install KubeVirt there.", VMI.qualified());
                 return Reason::InfraRejected.error(message);
             }
             cluster.attempt("`list` and `watch`", VMI.plural, &place).failed(&failure)
         })?;
-        let slices = cluster.slices.mirror(&place.namespace).await;
+        let slices = cluster.slices.cache(&place.namespace).await;
         let slices = slices.map_err(|failure| {
             cluster.attempt("`list` and `watch`", "endpointslices", &place).failed(&failure)
         })?;
@@ -61,7 +61,7 @@ impl Session {
             return Ok(());
         }
         // An Ensure may have changed the backends while this waited for its turn.
-        let _turn = cluster.turn_to_write(&place).await;
+        let _lock = cluster.lock(&place).await;
         let Some(service) = cluster
             .service(&place)
             .await?
@@ -135,7 +135,7 @@ impl Session {
                     )
                     .await;
                 deleted.map_err(|failure| failed("`delete`", "endpointslices", failure))?;
-                cluster.slices.each(namespace, |mirror| mirror.deleted(&slice));
+                cluster.slices.each(namespace, |cache| cache.deleted(&slice));
                 return Ok(());
             }
         };
@@ -148,7 +148,7 @@ impl Session {
             backends = slice.endpoints.len(),
             "wrote the EndpointSlice"
         );
-        cluster.slices.each(namespace, |mirror| mirror.wrote(&slice));
+        cluster.slices.each(namespace, |cache| cache.wrote(&slice));
         Ok(())
     }
 
@@ -164,7 +164,7 @@ impl Session {
 /// Ends when the Service no longer has VM backends or this owner, or the credentials change.
 async fn keep(mut watcher: Watcher, key: Key) {
     let cluster = watcher.session.cluster.clone();
-    let _backends = cluster.backend_signals.subscribe(key.clone(), &watcher.bell);
+    let _backends = cluster.backend_signals.subscribe(key.clone(), &watcher.wakeup);
     let mut failing = false;
     while watcher.check_credentials().await.is_ok() {
         let result = match cluster.service(&watcher.place).await {

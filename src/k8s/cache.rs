@@ -17,7 +17,7 @@ enum Health {
     Broken(Failure),
 }
 
-pub struct Mirror<T> {
+pub struct Cache<T> {
     items: RwLock<Items<T>>,
     health: watch::Sender<Health>,
 }
@@ -26,7 +26,7 @@ pub struct Mirror<T> {
 pub trait Observer<T>: Fn(Option<&T>, Option<&T>) {}
 impl<T, F: Fn(Option<&T>, Option<&T>)> Observer<T> for F {}
 
-impl<T: Record> Mirror<T> {
+impl<T: Record> Cache<T> {
     pub fn new() -> Self {
         Self { items: RwLock::new(Items::default()), health: watch::Sender::new(Health::Starting) }
     }
@@ -110,7 +110,7 @@ impl<T: Record> Mirror<T> {
         self.items.write().deleted(item.key(), item.version());
     }
 
-    /// Lists, then watches until something fails. The mirror is live only in between.
+    /// Lists, then watches until something fails. The cache is live only in between.
     pub async fn follow(&self, api: &Api, source: &Source, observer: impl Observer<T>) -> Failure {
         let Err(failure) = self.run(api, source, observer).await;
         self.health.send_replace(Health::Broken(failure.clone()));
@@ -149,7 +149,7 @@ impl<T: Record> Mirror<T> {
                 let Some((old, new)) = self.items.write().saw(item.key(), version, new) else {
                     continue;
                 };
-                // An object that this process deleted has left the mirror already.
+                // An object that this process deleted has left the cache already.
                 let old = old.or(Some(item).filter(|item| !present && item.wanted()));
                 if old.is_some() || new.is_some() {
                     observer(old.as_deref(), new.as_deref());
