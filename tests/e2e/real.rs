@@ -1,3 +1,6 @@
 //! infralb beside other projects' real controllers. See `docs/real-controllers.md`.
 
-mod metallb;
+mod life;
+mod objects;
+mod rig;
+mod takeover;

@@ -2,6 +2,7 @@
 //!
 //! They dial the addresses that objects give them, so they run only after [`enter_network`].
 
+mod cluster_api;
 mod metallb;
 
 use std::{fs, path::PathBuf, process::Command, sync::Mutex};
@@ -9,7 +10,7 @@ use std::{fs, path::PathBuf, process::Command, sync::Mutex};
 use serde_json::Value;
 use tokio::runtime::{Handle, RuntimeFlavor};
 
-pub use self::metallb::MetalLb;
+pub use self::{cluster_api::ClusterApi, metallb::MetalLb};
 use crate::{Net, documents, tool};
 
 /// The namespaces that [`enter_network`] has made.
@@ -35,13 +36,17 @@ pub fn enter_network() -> Net {
     net
 }
 
-/// The path of `name` in the folder.
-fn file(name: &str) -> PathBuf {
+/// The folder of programs and manifests.
+pub fn folder() -> PathBuf {
     let folder = std::env::var_os("INFRALB_TEST_REAL").expect(
         "set INFRALB_TEST_REAL to the folder of programs and manifests that \
          docs/real-controllers.md describes",
     );
-    let path = std::path::absolute(folder).expect("INFRALB_TEST_REAL is not empty").join(name);
+    std::path::absolute(folder).expect("INFRALB_TEST_REAL is not empty")
+}
+
+fn file(name: &str) -> PathBuf {
+    let path = folder().join(name);
     assert!(path.is_file(), "INFRALB_TEST_REAL has no {}", path.display());
     path
 }
@@ -55,9 +60,7 @@ fn program(name: &str) -> Command {
     command
 }
 
-/// The objects of one kind in a manifest in the folder.
-fn manifest(name: &str, kind: &str) -> Vec<Value> {
-    let mut objects = documents(&fs::read_to_string(file(name)).expect("a readable manifest"));
-    objects.retain(|object| object["kind"] == kind);
-    objects
+/// The objects of a manifest in the folder.
+fn manifest(name: &str) -> Vec<Value> {
+    documents(&fs::read_to_string(file(name)).expect("a readable manifest"))
 }

@@ -20,7 +20,7 @@ impl MetalLb {
     pub async fn start(plane: &ControlPlane) -> Self {
         let mut command = program("metallb-controller");
         let kube = plane.kube();
-        crds::install(&kube, &manifest("metallb.yaml", "CustomResourceDefinition")).await;
+        crds::install(&kube, &manifest("metallb.yaml")).await;
         kube.namespace(NAMESPACE).await;
         kube.account(NAMESPACE, "controller").await;
         // The controller reads its own Pod at start-up.
