@@ -1,24 +1,35 @@
 //! The server's side of Kubernetes: credentials, caches, ownership and diagnosis.
 //!
-//! `plan`, `ports`, `published`, `describe`, `provider`, `backends` and `slices` decide, and do
-//! no I/O. The modules under `calls` carry their decisions out.
+//! A call opens a [`Session`] in the [`ClusterRegistry`], which finds the infra cluster and its
+//! caches. A module under `calls` then reads, asks the pure modules what to do, and writes. Those
+//! are `plan` (with `render`, `ports`, `ownership`, `published`, `guard`, `undo` and `recovery`),
+//! `slices`, and for findings `describe`, `provider` and `backends`.
 
 mod backends;
 mod calls;
 mod cluster;
+mod contest;
 mod describe;
 mod failure;
+mod guard;
 mod namespace;
 mod observed;
+mod ownership;
 mod plan;
 mod policy;
+mod pools;
 mod ports;
 mod provider;
 mod published;
+mod recovery;
 mod registry;
+mod render;
 mod service;
+mod session;
 mod slices;
+mod undo;
 
-pub use calls::Watcher;
+pub use calls::{Watcher, delete, ensure, finish_delete, get, list, prune};
 pub use policy::Policy;
-pub use registry::{ClusterRegistry, Session, Settings};
+pub use registry::{ClusterRegistry, Settings};
+pub use session::Session;

@@ -9,18 +9,24 @@ mod request;
 mod spec;
 mod target;
 pub mod text;
+mod tokens;
 
 use std::collections::BTreeMap;
 
-pub use balancer::{Address, AddressKind, BackendCount, Endpoint, LoadBalancer, State};
-pub use error::{Error, Reason, Result, Violation};
-pub use finding::{Finding, FindingReason};
-pub use request::{
-    Delete, DeleteOutcome, Deleted, Ensure, EnsureOutcome, Ensured, Get, List, OwnerFilter, Page,
-    ServiceMatch,
+pub use balancer::{
+    Address, AddressKind, BackendCount, Endpoint, LoadBalancer, State, match_endpoint, same_host,
 };
-pub use spec::{IpFamily, Port, Protocol, ServiceType, Spec, TrafficPolicy, VmBackends};
+pub use error::{Error, Reason, Result, Violation};
+pub use finding::{Finding, FindingReason, Severity, Stage};
+pub use request::{
+    Create, Delete, DeleteOutcome, Deleted, Ensure, EnsureOutcome, Ensured, Get, Imposed, List,
+    OwnerFilter, Page, Prune, Pruned, ServiceMatch,
+};
+pub use spec::{
+    IpFamily, IpFamilyPolicy, Port, Protocol, ServiceType, Spec, TrafficPolicy, VmBackends,
+};
 pub use target::{Owner, Place, SecretRef, Target};
+pub use tokens::{CreateToken, InfraId, Version};
 
 /// Labels, annotations or a selector.
 pub type Labels = BTreeMap<String, String>;

@@ -34,6 +34,9 @@ pair!(ServiceType { LoadBalancer = LoadBalancer, NodePort = NodePort, ClusterIP 
 pair!(Protocol { Tcp = Tcp, Udp = Udp, Sctp = Sctp });
 pair!(TrafficPolicy { Cluster = Cluster, Local = Local });
 pair!(IpFamily { IPv4 = Ipv4, IPv6 = Ipv6 });
+pair!(IpFamilyPolicy { SingleStack = SingleStack, PreferDualStack = PreferDualStack, RequireDualStack = RequireDualStack });
+pair!(Severity { Info = Info, Warning = Warning, Error = Error });
+pair!(Stage { Credentials = Credentials, Namespace = Namespace, Service = Service, Address = Address, Backends = Backends });
 pair!(State { Pending = Pending, Ready = Ready, Deleting = Deleting, Absent = Absent });
 pair!(AddressKind { Advertised = Advertised, Ingress = Ingress, Node = Node, ClusterIP = ClusterIp });
 pair!(EnsureOutcome { Created = Created, Updated = Updated, Unchanged = Unchanged, Adopted = Adopted });

@@ -1,12 +1,19 @@
 //! Turns the model's results into replies, and a reply's addresses back.
 
+use std::time::Duration;
+
 use super::{enums::Wire, v1};
 use crate::model::{
-    Address, AddressKind, Deleted, Endpoint, Ensured, Finding, LoadBalancer, Page, Port, State,
+    Address, AddressKind, Deleted, Endpoint, Ensured, Finding, LoadBalancer, Page, Port, Pruned,
+    State,
 };
 
 fn all<T: Into<U>, U>(items: Vec<T>) -> Vec<U> {
     items.into_iter().map(Into::into).collect()
+}
+
+fn wire_duration(duration: Option<Duration>) -> Option<prost_types::Duration> {
+    duration?.try_into().ok()
 }
 
 impl From<LoadBalancer> for v1::LoadBalancer {
@@ -37,6 +44,9 @@ impl From<LoadBalancer> for v1::LoadBalancer {
                 ready: count(backends.ready),
                 total: count(backends.total),
             }),
+            version: balancer.version.to_string(),
+            published_address: balancer.published.map(Into::into),
+            infra_id: balancer.infra_id.map(|id| String::from(&*id.0)).unwrap_or_default(),
         }
     }
 }
@@ -72,6 +82,8 @@ impl From<Finding> for v1::Finding {
             reason: <&str>::from(finding.reason).into(),
             message: finding.message,
             remedy: finding.remedy,
+            severity: finding.severity.into(),
+            stage: finding.stage.into(),
         }
     }
 }
@@ -83,13 +95,31 @@ impl From<Ensured> for v1::EnsureLoadBalancerResponse {
             outcome: ensured.outcome.into(),
             changed_fields: ensured.changed_fields,
             warnings: ensured.warnings,
+            create_token: ensured.create_token.map(|token| token.to_string()).unwrap_or_default(),
+            retry_after: wire_duration(ensured.retry_after),
         }
     }
 }
 
 impl From<Deleted> for v1::DeleteLoadBalancerResponse {
     fn from(deleted: Deleted) -> Self {
-        Self { outcome: deleted.outcome.into(), findings: all(deleted.findings) }
+        Self {
+            outcome: deleted.outcome.into(),
+            findings: all(deleted.findings),
+            retry_after: wire_duration(deleted.retry_after),
+            version: deleted.version.to_string(),
+        }
+    }
+}
+
+impl From<Pruned> for v1::PruneLoadBalancersResponse {
+    fn from(pruned: Pruned) -> Self {
+        Self {
+            outcome: pruned.outcome.into(),
+            names: pruned.names,
+            findings: all(pruned.findings),
+            retry_after: wire_duration(pruned.retry_after),
+        }
     }
 }
 

@@ -1,27 +1,25 @@
 //! Turns each request into the model's, or into one error that lists every bad field.
 
-use std::time::Duration;
+use std::{str::FromStr, time::Duration};
+
+use k8s_openapi::jiff::Timestamp;
 
 use super::{check::Check, v1};
 use crate::model::{
-    Address, Delete, Endpoint, Ensure, Error, Get, List, Owner, OwnerFilter, Place, Result,
-    SecretRef, ServiceMatch, Target, name,
+    Address, Create, CreateToken, Delete, Endpoint, Ensure, Error, Get, Imposed, List, Owner,
+    OwnerFilter, Place, Prune, Result, SecretRef, ServiceMatch, Target, Version, name,
 };
 
 /// The longest `wait` that a request may ask for.
 pub const MAX_WAIT: Duration = Duration::from_hours(1);
 const MAX_PAGE: usize = 1_000;
+const MAX_VERSIONS: usize = 4;
+const MAX_KEPT: usize = 10_000;
 
 impl Check {
     fn target(&mut self, target: Option<v1::LoadBalancerRef>) -> Target {
         let target = target.unwrap_or_default();
-        let owner = target.owner.unwrap_or_default();
-        self.follows("ref.owner.kind", &owner.kind, name::KIND);
-        let owner = Owner {
-            kind: owner.kind,
-            namespace: self.required("ref.owner.namespace", owner.namespace, name::DNS_LABEL),
-            name: self.required("ref.owner.name", owner.name, name::OBJECT_NAME),
-        };
+        let owner = self.owner("ref.owner", target.owner);
         Target {
             name: self.required("ref.name", target.name, name::OBJECT_NAME),
             namespace: self.optional("ref.namespace", target.namespace, name::DNS_LABEL),
@@ -29,6 +27,20 @@ impl Check {
                 .kubeconfig_secret
                 .map(|secret| self.secret("ref.kubeconfig_secret", secret, &owner.namespace)),
             owner,
+        }
+    }
+
+    fn owner(&mut self, field: &str, owner: Option<v1::Owner>) -> Owner {
+        let owner = owner.unwrap_or_default();
+        self.follows(format_args!("{field}.kind"), &owner.kind, name::KIND);
+        Owner {
+            kind: owner.kind,
+            namespace: self.required(
+                format_args!("{field}.namespace"),
+                owner.namespace,
+                name::DNS_LABEL,
+            ),
+            name: self.required(format_args!("{field}.name"), owner.name, name::OBJECT_NAME),
         }
     }
 
@@ -54,15 +66,42 @@ impl Check {
 
     fn published(&mut self, address: Option<v1::Address>) -> Option<Address> {
         let address = address?;
-        let endpoint = address.endpoint.unwrap_or_default();
         if address.kind == 0 {
             self.bad("published_address.kind", "is required");
         }
-        let endpoint = Endpoint {
-            host: self.required("published_address.endpoint.host", endpoint.host, name::HOST),
-            port: self.required_port("published_address.endpoint.port", endpoint.port),
-        };
+        let endpoint =
+            self.endpoint("published_address.endpoint", address.endpoint.unwrap_or_default());
         Some(Address { kind: self.choice("published_address.kind", address.kind)?, endpoint })
+    }
+
+    fn endpoint(&mut self, field: &str, endpoint: v1::Endpoint) -> Endpoint {
+        Endpoint {
+            host: self.required(format_args!("{field}.host"), endpoint.host, name::HOST),
+            port: self.required_port(format_args!("{field}.port"), endpoint.port),
+        }
+    }
+
+    /// A value that the server gave out. `None` if it is empty.
+    fn opaque<T: FromStr>(&mut self, field: &str, value: &str) -> Option<T> {
+        if value.is_empty() {
+            return None;
+        }
+        self.parsed(field, value, "a value from an earlier reply")
+    }
+
+    fn not_older_than(&mut self, seen: Vec<String>) -> Version {
+        let seen = self.at_most("not_older_than", seen, MAX_VERSIONS);
+        let seen: Vec<_> =
+            seen.iter().filter_map(|text| self.opaque("not_older_than", text)).collect();
+        Version::newest(&seen)
+    }
+
+    fn settle_token(&mut self, text: &str) -> Option<CreateToken> {
+        let token: CreateToken = self.opaque("settle_token", text)?;
+        if !token.is_plausible(Timestamp::now()) {
+            self.bad("settle_token", "was issued in the future, so a server's clock is wrong");
+        }
+        Some(token)
     }
 
     fn service_match(&mut self, wanted: v1::ServiceMatch) -> ServiceMatch {
@@ -94,13 +133,31 @@ impl TryFrom<v1::EnsureLoadBalancerRequest> for Ensure {
         if request.adopt_if.is_some() && !request.adopt {
             check.bad("adopt_if", "needs adopt");
         }
+        let create =
+            match (request.only_existing, check.opaque("create_token", &request.create_token)) {
+                (true, Some(token)) => Create::With(token),
+                (true, None) => Create::Never,
+                (false, token) => {
+                    if token.is_some() {
+                        check.bad("create_token", "needs only_existing");
+                    }
+                    Create::Always
+                }
+            };
         let ensure = Self {
+            imposed: Imposed::default(),
             target: check.target(request.r#ref),
             spec: check.spec(request.spec.unwrap_or_default()),
             wait: check.wait(request.wait),
             adopt: request.adopt.then(|| check.service_match(request.adopt_if.unwrap_or_default())),
             dry_run: request.dry_run,
             published: check.published(request.published_address),
+            endpoint_in_use: request
+                .endpoint_in_use
+                .map(|endpoint| check.endpoint("endpoint_in_use", endpoint)),
+            infra_id: check.opaque("infra_id", &request.infra_id),
+            create,
+            not_older_than: check.not_older_than(request.not_older_than),
         };
         check.finish(ensure)
     }
@@ -120,8 +177,33 @@ impl TryFrom<v1::DeleteLoadBalancerRequest> for Delete {
             keep_service: request.keep_service,
             empty_namespace_too: request.delete_empty_namespace,
             adopt: request.adopt_if.map(|wanted| check.service_match(wanted)),
+            infra_id: check.opaque("infra_id", &request.infra_id),
+            dry_run: request.dry_run,
+            settle: check.settle_token(&request.settle_token),
+            seen: check.opaque("seen_version", &request.seen_version),
         };
         check.finish(delete)
+    }
+}
+
+impl TryFrom<v1::PruneLoadBalancersRequest> for Prune {
+    type Error = Error;
+
+    fn try_from(request: v1::PruneLoadBalancersRequest) -> Result<Self> {
+        let mut check = Check::default();
+        let owner = check.owner("owner", request.owner);
+        let prune = Self {
+            namespace: check.optional("namespace", request.namespace, name::DNS_LABEL),
+            secret: request
+                .kubeconfig_secret
+                .map(|secret| check.secret("kubeconfig_secret", secret, &owner.namespace)),
+            owner,
+            keep: check.at_most("keep", request.keep, MAX_KEPT),
+            infra_id: check.opaque("infra_id", &request.infra_id),
+            dry_run: request.dry_run,
+            settle: check.settle_token(&request.settle_token),
+        };
+        check.finish(prune)
     }
 }
 
@@ -135,6 +217,12 @@ impl TryFrom<v1::GetEndpointRequest> for Get {
             wait: check.wait(request.wait),
             explain: request.explain,
             published: check.published(request.published_address),
+            endpoint_in_use: request
+                .endpoint_in_use
+                .map(|endpoint| check.endpoint("endpoint_in_use", endpoint)),
+            allow_absent: request.allow_absent,
+            infra_id: check.opaque("infra_id", &request.infra_id),
+            not_older_than: check.not_older_than(request.not_older_than),
         };
         check.finish(get)
     }

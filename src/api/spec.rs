@@ -2,7 +2,8 @@
 
 use super::{check::Check, v1};
 use crate::model::{
-    KEY_PREFIX, Labels, Port, Protocol, ServiceType, Spec, VmBackends, name, text::quote,
+    IpFamilyPolicy, KEY_PREFIX, Labels, Port, Protocol, ServiceType, Spec, VmBackends, name,
+    text::quote,
 };
 
 const MAX_PORTS: usize = 100;
@@ -46,10 +47,15 @@ impl Check {
                 .into_iter()
                 .filter_map(|family| self.choice("spec.ip_families", family))
                 .collect(),
+            ip_family_policy: self.choice("spec.ip_family_policy", spec.ip_family_policy),
             client_ip_affinity: spec.client_ip_affinity,
             advertise_host: self.optional("spec.advertise_host", spec.advertise_host, name::HOST),
             vm_backends,
         };
+        if spec.ip_families.len() > 1 && spec.ip_family_policy == Some(IpFamilyPolicy::SingleStack)
+        {
+            self.bad("spec.ip_family_policy", "cannot be SINGLE_STACK with two ip_families");
+        }
         self.keys(&spec);
         self.fits_type(&spec);
         spec

@@ -21,7 +21,7 @@ fn code(reason: Reason) -> Code {
         CallerUnknown => Code::Unauthenticated,
         SecretNotFound | KubeconfigInvalid | KubeconfigUnsafe | InfraUnauthorized
         | InfraForbidden | NamespaceMissing | NamespaceTerminating | ImmutableField
-        | WouldDisrupt => Code::FailedPrecondition,
+        | WouldDisrupt | InfraChanged => Code::FailedPrecondition,
         QuotaExceeded => Code::ResourceExhausted,
         Conflict => Code::Aborted,
         InfraUnreachable | Overloaded | WatchEnded => Code::Unavailable,
@@ -46,7 +46,7 @@ impl From<Error> for Status {
         let metadata: HashMap<String, String> = place.into_iter().flatten().collect();
         let mut details =
             ErrorDetails::with_error_info(<&str>::from(error.reason), DOMAIN, metadata);
-        if let Some(delay) = retry_delay(error.reason) {
+        if let Some(delay) = error.retry_after.or(retry_delay(error.reason)) {
             details.set_retry_info(Some(delay));
         }
         for violation in error.violations {

@@ -10,7 +10,9 @@ use crate::{
     api::{MAX_WAIT, Remote, client::Client, parse_port, v1},
     controller::{ADAPTERS, InfraCluster, target_of},
     k8s::Api,
-    model::{Address, IpFamily, ServiceType, TrafficPolicy, flag, name, text::quote},
+    model::{
+        Address, IpFamily, IpFamilyPolicy, ServiceType, TrafficPolicy, flag, name, text::quote,
+    },
 };
 
 #[derive(Args)]
@@ -135,6 +137,9 @@ pub struct Spec {
     /// IPv4, IPv6, or both in order of preference
     #[arg(long, env = "INFRALB_IP_FAMILIES", value_name = "FAMILY", value_delimiter = ',', value_parser = |text: &str| text.trim().parse::<IpFamily>())]
     ip_families: Vec<IpFamily>,
+    /// SingleStack, PreferDualStack or RequireDualStack
+    #[arg(long, env = "INFRALB_IP_FAMILY_POLICY", value_name = "POLICY")]
+    ip_family_policy: Option<IpFamilyPolicy>,
     /// Send each client to the same backend
     #[arg(long, env = "INFRALB_CLIENT_IP_AFFINITY", value_parser = BoolishValueParser::new())]
     client_ip_affinity: bool,
@@ -186,6 +191,7 @@ impl From<Spec> for v1::LoadBalancerSpec {
             client_ip_affinity: spec.client_ip_affinity,
             advertise_host: spec.advertise_host.unwrap_or_default(),
             vm_backends: None,
+            ip_family_policy: spec.ip_family_policy.map_or(0, Into::into),
         }
     }
 }

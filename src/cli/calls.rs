@@ -178,5 +178,5 @@ async fn foresee(
         Some(_) if request.keep_service => v1::DeleteOutcome::Released,
         Some(_) => v1::DeleteOutcome::Deleted,
     };
-    Ok(v1::DeleteLoadBalancerResponse { outcome: outcome.into(), findings: Vec::new() })
+    Ok(v1::DeleteLoadBalancerResponse { outcome: outcome.into(), ..Default::default() })
 }

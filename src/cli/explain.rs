@@ -68,7 +68,7 @@ pub async fn run(args: Named) -> anyhow::Result<Exit> {
         r#ref: Some(chosen.target.clone()),
         explain: true,
         published_address: chosen.published.clone().map(Into::into),
-        wait: None,
+        ..Default::default()
     };
     let links = chain(&chosen, args.common.client()?.get(request).await)?;
     output::print(&match args.common.output {
@@ -108,7 +108,7 @@ fn chain(
             }
             Some((
                 link,
-                v1::Finding { reason: error.reason, message: error.message, remedy: String::new() },
+                v1::Finding { reason: error.reason, message: error.message, ..Default::default() },
             ))
         }
     };
@@ -153,7 +153,7 @@ fn link_of(reason: &str) -> Option<usize> {
         |known: &Reason| <&str>::from(known) == reason || camel_case(known.into()) == reason;
     match <Reason as strum::IntoEnumIterator>::iter().find(spelt)? {
         SecretNotAllowed | SecretNotFound | KubeconfigInvalid | KubeconfigUnsafe
-        | InfraUnauthorized | InfraForbidden | InfraUnreachable => Some(CREDENTIALS),
+        | InfraUnauthorized | InfraForbidden | InfraUnreachable | InfraChanged => Some(CREDENTIALS),
         PolicyDenied | NamespaceMissing | NamespaceTerminating => Some(NAMESPACE),
         ServiceNotFound | NameTaken | InfraRejected | ImmutableField | WouldDisrupt
         | QuotaExceeded => Some(SERVICE),

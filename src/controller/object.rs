@@ -110,6 +110,7 @@ impl InfraCluster {
                 reason: "NotManaged".into(),
                 message,
                 remedy: "Add it for infralb to manage the load balancer.".into(),
+                ..Default::default()
             });
         }
         let condition = self
@@ -120,7 +121,7 @@ impl InfraCluster {
         Some(v1::Finding {
             reason: condition.reason.clone(),
             message: condition.message.clone()?,
-            remedy: String::new(),
+            ..Default::default()
         })
     }
 

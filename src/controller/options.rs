@@ -9,7 +9,7 @@ use crate::{
     api::{parse_port, v1},
     k8s::Meta,
     model::{
-        IpFamily, KEY_PREFIX, TrafficPolicy,
+        IpFamily, IpFamilyPolicy, KEY_PREFIX, TrafficPolicy,
         name::{self, Rule},
         text::quote,
     },
@@ -37,9 +37,10 @@ pub struct Options {
 
 /// Reads an option that is true or false.
 pub fn switch(object: &Meta, key: &str) -> Result<bool, String> {
-    object
-        .annotation(key)
-        .map_or(Ok(false), |value| parsed(&value.to_ascii_lowercase(), "\"true\" or \"false\""))
+    match object.annotation(key).unwrap_or_default().trim() {
+        "" => Ok(false),
+        value => parsed(&value.to_ascii_lowercase(), "\"true\" or \"false\""),
+    }
 }
 
 fn parsed<T: FromStr>(value: &str, expected: &str) -> Result<T, String> {
@@ -113,6 +114,13 @@ impl Options {
                 spec.ip_families =
                     list(value, |family| Ok(parsed::<IpFamily>(family, "IPv4 or IPv6")?.into()))?;
             }
+            "infralb.io/ip-family-policy" => {
+                spec.ip_family_policy = parsed::<IpFamilyPolicy>(
+                    value,
+                    "SingleStack, PreferDualStack or RequireDualStack",
+                )?
+                .into();
+            }
             "infralb.io/external-traffic-policy" => {
                 spec.external_traffic_policy =
                     parsed::<TrafficPolicy>(value, "Cluster or Local")?.into();
@@ -123,7 +131,7 @@ impl Options {
     }
 }
 
-const VALUED: [&str; 9] = [
+const VALUED: [&str; 10] = [
     "existing-service",
     "port",
     "extra-ports",
@@ -132,6 +140,7 @@ const VALUED: [&str; 9] = [
     "load-balancer-ip",
     "source-ranges",
     "ip-families",
+    "ip-family-policy",
     "external-traffic-policy",
 ];
 
@@ -185,6 +194,7 @@ mod tests {
             ("external-traffic-policy", "local "),
             ("advertise-host", ""),
             ("abandon", " False"),
+            ("delete-namespace", ""),
         ];
         assert_eq!(
             format!("{:?}", options(&typed).unwrap()),

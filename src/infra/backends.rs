@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     k8s::Failure,
-    model::{BackendCount, Finding, FindingReason, selector_text, text::some_of},
+    model::{BackendCount, Finding, FindingReason, Stage, selector_text, text::some_of},
 };
 
 /// Each backend by name, and whether it is ready. A dual-stack one is in two slices.
@@ -17,9 +17,14 @@ fn by_name(slices: &[Slice]) -> BTreeMap<&str, bool> {
     let backends = slices.iter().flat_map(|slice| &slice.endpoints);
     let named = backends.filter_map(|backend| {
         let name = backend.target_ref.get("name").or(backend.addresses.first())?;
-        Some((name.as_str(), backend.conditions.ready != Some(false)))
+        Some((name.as_str(), backend.is_ready()))
     });
     named.collect()
+}
+
+/// As [`cannot_inspect`], for the backends.
+pub fn cannot_see(what: &str, resource: &str, failure: &Failure) -> Finding {
+    Finding { stage: Stage::Backends, ..cannot_inspect(what, resource, failure) }
 }
 
 pub fn count(slices: &[Slice]) -> BackendCount {
@@ -81,6 +86,6 @@ pub fn diagnose(
     let blind = pods
         .as_ref()
         .err()
-        .map(|failure| cannot_inspect(&format!("which pods match {place}"), "pods", failure));
+        .map(|failure| cannot_see(&format!("which pods match {place}"), "pods", failure));
     [finding].into_iter().chain(blind).collect()
 }

@@ -1,14 +1,22 @@
 //! One module for each call: the I/O around the decisions.
 
+mod create;
 mod delete;
 mod ensure;
+mod prune;
 mod read;
 mod slice_sync;
 mod watch;
 
 use tracing::Instrument;
 
-pub use watch::Watcher;
+pub use self::{
+    delete::{delete, finish_delete},
+    ensure::ensure,
+    prune::prune,
+    read::{get, list},
+    watch::Watcher,
+};
 
 /// How often a write is planned again after losing a race.
 const ATTEMPTS: u32 = 5;

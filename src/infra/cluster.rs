@@ -1,15 +1,16 @@
 //! One infra cluster under one set of credentials: a client, and the watches that all its calls share.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     sync::{Arc, Weak},
 };
 
 use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedMutexGuard, Semaphore};
+use tokio::sync::{OnceCell, OwnedMutexGuard, Semaphore};
 
 use super::{
+    contest::Contests,
     describe::{self, Surroundings},
     failure::Attempt,
     observed::{Event, Node, SERVICE_NAME, Slice, VMI, Vmi},
@@ -17,9 +18,29 @@ use super::{
 };
 use crate::{
     k8s::{Api, Failure, Key, Kind, Reach, Record, Scoped, Signals, Source},
-    model::{Address, LoadBalancer, Place, Result},
+    model::{Address, InfraId, LoadBalancer, Place, Reason, Result, Version, name::short_hash},
     telemetry::metrics::METRICS,
 };
+
+/// The hash of the UID of the Service `default/kubernetes`, where the credentials may list it.
+pub type Landmark = OnceCell<Option<String>>;
+
+/// How new a read has to be.
+#[derive(Clone, Copy)]
+pub enum Read {
+    /// From the cache, unless that is older than this `resourceVersion`.
+    NotOlderThan(u64),
+    /// From the API server.
+    Fresh,
+}
+
+/// What is at one place.
+pub struct Found {
+    pub place: Place,
+    pub service: Option<Arc<Service>>,
+    /// A `resourceVersion` at which this was so.
+    pub as_of: u64,
+}
 
 pub struct Cluster {
     pub api: Api,
@@ -34,8 +55,8 @@ pub struct Cluster {
     pub slices: Scoped<Slice>,
     /// This cluster's share of the calls in flight.
     pub calls: Arc<Semaphore>,
-    /// The Services whose EndpointSlices a task is keeping.
-    pub kept: Mutex<HashSet<Key>>,
+    pub contests: Mutex<Contests>,
+    landmark: Arc<Landmark>,
     writers: Mutex<HashMap<Key, Weak<tokio::sync::Mutex<()>>>>,
 }
 
@@ -44,8 +65,9 @@ pub fn key(place: &Place) -> Key {
 }
 
 impl Cluster {
-    pub fn new(api: Api, max_calls: usize) -> Self {
-        let (signals, backends) = (Signals::default(), Signals::default());
+    pub fn new(api: Api, landmark: Arc<Landmark>, max_calls: usize) -> Self {
+        let signals = Signals::default();
+        let backends = Signals::default();
         Self {
             services: Scoped::new(
                 &api,
@@ -93,7 +115,8 @@ impl Cluster {
             signals,
             backend_signals: backends,
             calls: Arc::new(Semaphore::new(max_calls)),
-            kept: Mutex::default(),
+            contests: Mutex::default(),
+            landmark,
             writers: Mutex::default(),
         }
     }
@@ -107,15 +130,32 @@ impl Cluster {
         Attempt { api: &self.api, cluster: "the infra cluster", verbs, resource, object }
     }
 
-    /// From the watch where the credentials allow one, else from the API server.
-    pub async fn service(&self, place: &Place) -> Result<Option<Arc<Service>>> {
-        match self.services.cache(&place.namespace).await {
-            Ok(cache) => Ok(cache.get(&key(place))),
-            Err(failure) if failure.is_forbidden() => self.read_service(place).await,
-            Err(failure) => {
-                Err(self.attempt("`list` and `watch`", "services", place).failed(&failure))
+    pub async fn find(&self, place: Place, read: Read) -> Result<Found> {
+        let mut as_of = 0;
+        if let Read::NotOlderThan(oldest) = read {
+            as_of = oldest;
+            match self.services.cache(&place.namespace).await {
+                Ok(cache) => {
+                    let reached = cache.version();
+                    let service = cache.get(&key(&place));
+                    let version = service.as_ref().map_or(reached, |service| service.version()).0;
+                    if version >= oldest {
+                        return Ok(Found { place, service, as_of: version });
+                    }
+                }
+                Err(failure) if failure.is_forbidden() => {}
+                Err(failure) => {
+                    return Err(self
+                        .attempt("`list` and `watch`", "services", &place)
+                        .failed(&failure));
+                }
             }
         }
+        let service = Box::pin(self.read_service(&place)).await?;
+        // A cache that still has the Service must not pass for as new as this.
+        let cached = self.services.live(&place.namespace).and_then(|cache| cache.get(&key(&place)));
+        as_of = as_of.max(cached.map_or(0, |cached| cached.version().0 + 1));
+        Ok(Found { place, service, as_of })
     }
 
     /// From the API server, for when a watch that lags could mislead.
@@ -133,35 +173,93 @@ impl Cluster {
         service
     }
 
-    pub async fn describe(&self, service: &Service, published: Option<&Address>) -> LoadBalancer {
-        let stored = published.is_none().then(|| service.published()).flatten();
-        let published = published.or(stored.as_ref());
-        let mut seen = Surroundings { events: Ok(Vec::new()), nodes: Ok(Vec::new()) };
+    /// The Events and nodes that bear on `service`.
+    pub async fn surroundings(
+        &self,
+        service: &Service,
+        published: Option<&Address>,
+        oldest: Version,
+    ) -> Surroundings {
+        let mut seen = Surroundings::default();
         if describe::needs_events(service) {
+            let about =
+                || format!("involvedObject.kind=Service,involvedObject.name={}", service.meta.name);
+            let source = || Source::new(Kind::EVENT, &service.meta.namespace).fields(about());
             seen.events = self
-                .events
-                .cache(&service.meta.namespace)
-                .await
-                .map(|cache| cache.under(&service.key()));
+                .under(&self.events, &service.meta.namespace, &service.key(), oldest.events, source)
+                .await;
         }
         if describe::needs_nodes(service, published) {
-            seen.nodes = self.nodes.cache("").await.map(|cache| cache.under(&Key::default()));
+            let source = || Source::new(Kind::NODE, "");
+            seen.nodes = self.under(&self.nodes, "", &Key::default(), oldest.nodes, source).await;
         }
-        describe::describe(service, &seen, published)
+        seen
     }
 
-    /// As [`Self::describe`], for metrics: it starts no watch.
+    /// The objects under `prefix`: from the cache if it has come as far as `oldest`, else from `source`.
+    async fn under<T: Record>(
+        &self,
+        caches: &Scoped<T>,
+        namespace: &str,
+        prefix: &Key,
+        oldest: u64,
+        source: impl FnOnce() -> Source,
+    ) -> Result<Vec<Arc<T>>, Failure> {
+        let cache = caches.cache(namespace).await?;
+        if cache.version().0 >= oldest {
+            return Ok(cache.under(prefix));
+        }
+        Box::pin(self.api.list(&source())).await
+    }
+
+    /// For metrics: it starts no watch and makes no request.
     pub fn describe_cached(&self, service: &Service) -> LoadBalancer {
-        let nodes = self
-            .nodes
-            .live("")
-            .filter(|_| describe::needs_nodes(service, None))
-            .map(|cache| cache.under(&Key::default()));
-        let seen = Surroundings {
-            events: Ok(Vec::new()),
-            nodes: nodes.ok_or(Failure::Unreachable(String::new())),
-        };
+        let mut seen = Surroundings::default();
+        if describe::needs_nodes(service, None) {
+            let nodes = self.nodes.live("").map(|cache| cache.under(&Key::default()));
+            seen.nodes = nodes.ok_or(Failure::Unreachable(String::new()));
+        }
         describe::describe(service, &seen, None)
+    }
+
+    /// The caller's own ID while that still fits, so that callers have nothing new to store.
+    pub async fn id(&self, known: Option<&InfraId>) -> Result<InfraId, Failure> {
+        let endpoint = self.api.endpoint_hash();
+        if let Some(known) = known.filter(|known| known.has(endpoint)) {
+            return Ok(known.clone());
+        }
+        let landmark = self.landmark.get_or_try_init(|| Box::pin(self.read_landmark())).await?;
+        Ok(InfraId(match landmark {
+            Some(landmark) => [endpoint, landmark].join(".").into(),
+            None => endpoint.into(),
+        }))
+    }
+
+    async fn read_landmark(&self) -> Result<Option<String>, Failure> {
+        let source = Source::new(Kind::SERVICE, "default").fields("metadata.name=kubernetes");
+        match self.api.list::<Service>(&source).await {
+            Err(failure) if failure.is_forbidden() => Ok(None),
+            services => Ok(services?.first().map(|service| short_hash(&service.meta.uid))),
+        }
+    }
+
+    /// Fails unless this is the cluster on which `missing` was made.
+    pub async fn require_same(
+        &self,
+        made_on: Option<&InfraId>,
+        missing: &(dyn std::fmt::Display + Sync),
+    ) -> Result<()> {
+        let Some(made_on) = made_on else { return Ok(()) };
+        let id = self.id(Some(made_on)).await;
+        let id =
+            id.map_err(|failure| self.attempt("`list`", "services", missing).failed(&failure))?;
+        if id.is_same_cluster(made_on) {
+            return Ok(());
+        }
+        Err(Reason::InfraChanged.error(format!(
+            "{missing} was made on another infra cluster than the one at {}, which the credentials name now, so nothing was made or deleted. Put the earlier cluster's kubeconfig back. If that cluster is gone, or is this one under a new address, remove the stored infra ID.",
+            self.api.server()
+        )))
     }
 
     /// Orders this replica's writes to one Service, so that a Delete never overtakes an Ensure.

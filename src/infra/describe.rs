@@ -5,13 +5,14 @@ use std::sync::Arc;
 use super::{
     observed::{Event, Node},
     provider, published,
-    service::{ADVERTISE_HOST, NAME, Service},
+    recovery::{self, Holder},
+    service::{ADVERTISE_HOST, Service},
 };
 use crate::{
-    k8s::Failure,
+    k8s::{Failure, Record},
     model::{
         Address, AddressKind, Endpoint, Finding, FindingReason, IpFamily, LoadBalancer, Place,
-        Port, ServiceType, State, Target, text,
+        Port, ServiceType, Severity, State, Target, Version, text,
     },
 };
 
@@ -19,6 +20,18 @@ use crate::{
 pub struct Surroundings {
     pub events: Result<Vec<Arc<Event>>, Failure>,
     pub nodes: Result<Vec<Arc<Node>>, Failure>,
+    /// Who has the published address, where it is lost.
+    pub holder: Option<Holder>,
+}
+
+impl Default for Surroundings {
+    fn default() -> Self {
+        Self { events: Ok(Vec::new()), nodes: Ok(Vec::new()), holder: None }
+    }
+}
+
+fn newest<T: Record>(objects: &Result<Vec<Arc<T>>, Failure>) -> u64 {
+    objects.iter().flatten().map(|object| object.version().0).max().unwrap_or_default()
 }
 
 pub fn needs_events(service: &Service) -> bool {
@@ -30,7 +43,8 @@ pub fn needs_nodes(service: &Service, published: Option<&Address>) -> bool {
         || published.is_some_and(|address| address.kind == AddressKind::Node)
 }
 
-pub fn absent(target: &Target, place: &Place) -> LoadBalancer {
+/// `as_of` is a `resourceVersion` at which the Service was known to be missing.
+pub fn absent(target: &Target, place: &Place, as_of: u64) -> LoadBalancer {
     LoadBalancer {
         owner: None,
         name: target.name.clone(),
@@ -42,6 +56,9 @@ pub fn absent(target: &Target, place: &Place) -> LoadBalancer {
         findings: Vec::new(),
         service_type: None,
         backends: None,
+        version: Version { service: as_of, ..Version::default() },
+        published: None,
+        infra_id: None,
     }
 }
 
@@ -61,28 +78,7 @@ pub fn describe(
         (false, true) => State::Ready,
         (false, false) => State::Pending,
     };
-    let events = seen.events.as_deref().unwrap_or_default();
-    let mut findings = provider::failures(service, events);
-    let lost =
-        published.and_then(|published| address_changed(service, seen, &addresses, published));
-    match state {
-        State::Deleting => findings.insert(0, finalizer_pending(service)),
-        State::Pending => {
-            if findings.is_empty() {
-                findings.push(pending_cause(service, seen));
-            }
-            findings.extend(lost);
-        }
-        _ => {
-            findings.splice(0..0, lost);
-            findings.extend(
-                addresses
-                    .first()
-                    .filter(|first| first.kind == AddressKind::Node)
-                    .map(|first| unstable(service, first)),
-            );
-        }
-    }
+    let findings = findings(service, seen, state, &addresses, published);
     let ports = service.spec.ports.iter().map(|port| Port {
         name: port.name.clone(),
         protocol: port.protocol,
@@ -93,7 +89,7 @@ pub fn describe(
     });
     LoadBalancer {
         owner: service.owner(),
-        name: service.meta.annotation(NAME).unwrap_or(&service.meta.name).to_owned(),
+        name: service.request_name().to_owned(),
         place: service.place(),
         secret: None,
         state,
@@ -102,66 +98,105 @@ pub fn describe(
         findings,
         service_type: Some(service.spec.service_type),
         backends: None,
+        version: Version {
+            service: service.meta.resource_version.0,
+            events: newest(&seen.events),
+            nodes: newest(&seen.nodes),
+            incarnation: Some(service.incarnation()),
+        },
+        published: published.cloned(),
+        infra_id: None,
+    }
+}
+
+/// The likeliest cause first.
+fn findings(
+    service: &Service,
+    seen: &Surroundings,
+    state: State,
+    addresses: &[Address],
+    published: Option<&Address>,
+) -> Vec<Finding> {
+    let mut failures = provider::failures(service, seen.events.as_deref().unwrap_or_default());
+    let mut lost = Vec::from_iter(
+        published.and_then(|published| address_changed(service, seen, addresses, published)),
+    );
+    let unavailable = recovery::lost(service, published)
+        .and_then(|address| recovery::unavailable(service, address, seen.holder.as_ref()));
+    let is_stuck = unavailable.is_some();
+    lost.extend(unavailable);
+    match state {
+        State::Deleting => [vec![finalizer_pending(service)], failures].concat(),
+        State::Pending if is_stuck => [lost, failures].concat(),
+        State::Pending if failures.is_empty() => {
+            [vec![pending_cause(service, seen)], lost].concat()
+        }
+        State::Pending => [failures, lost].concat(),
+        State::Ready | State::Absent => {
+            // It has an address, so what the implementation reports need not stop traffic.
+            failures.iter_mut().for_each(|failure| failure.severity = Severity::Warning);
+            let on_node = addresses.first().filter(|first| first.kind == AddressKind::Node);
+            failures.extend(on_node.map(|first| unstable(service, first)));
+            [lost, failures].concat()
+        }
     }
 }
 
 fn addresses(service: &Service, nodes: &[Arc<Node>], published: Option<&Address>) -> Vec<Address> {
     let spec = &service.spec;
-    // The preferred family's IPs, then names, then the other family's IPs.
-    let rank = |host: &str| match IpFamily::of(host) {
-        None => 1,
-        family if family == spec.ip_families.first().copied() => 0,
-        Some(_) => 2,
-    };
-    let mut ingress: Vec<&str> =
-        service.ingress.iter().flat_map(|entry| [entry.ip.as_str(), &entry.hostname]).collect();
-    ingress.sort_by_key(|host| rank(host));
+    let Some(first_port) = spec.ports.first() else { return Vec::new() };
+    let mut ingress: Vec<_> = service.ingress_hosts().collect();
+    ingress.sort_by_key(|host| rank(service, host));
+    let cluster_ips = spec.cluster_ips.iter().map(String::as_str).filter(|ip| *ip != "None");
 
-    let mut on_nodes = Vec::new();
+    let mut addresses = Vec::new();
+    for (kind, hosts) in [
+        (AddressKind::Advertised, Vec::from_iter(service.meta.annotation(ADVERTISE_HOST))),
+        (AddressKind::Ingress, ingress),
+        (AddressKind::Node, node_hosts(service, nodes, published)),
+        (AddressKind::ClusterIP, cluster_ips.collect()),
+    ] {
+        let Some(port) = published::port_for(kind, spec.service_type, first_port) else { continue };
+        for host in hosts.into_iter().filter(|host| !host.is_empty()) {
+            addresses.push(Address { kind, endpoint: Endpoint { host: text::plain(host), port } });
+        }
+    }
+    addresses
+}
+
+/// The preferred family's IPs come first, then names, then the other family's IPs.
+fn rank(service: &Service, host: &str) -> u8 {
+    match IpFamily::of(host) {
+        None => 1,
+        family if family == service.spec.ip_families.first().copied() => 0,
+        Some(_) => 2,
+    }
+}
+
+/// The published node first, else the oldest, so that a new node does not move the endpoint.
+fn node_hosts<'a>(
+    service: &Service,
+    nodes: &'a [Arc<Node>],
+    published: Option<&Address>,
+) -> Vec<&'a str> {
+    let mut hosts = Vec::new();
     for node in nodes.iter().filter(|node| node.status.ready) {
         for address in &node.status.addresses {
             let host = address.address.as_str();
             let side = ["ExternalIP", "InternalIP"].iter().position(|kind| *kind == address.kind);
             if side.is_some()
-                && IpFamily::of(host).is_some_and(|family| spec.ip_families.contains(&family))
+                && IpFamily::of(host)
+                    .is_some_and(|family| service.spec.ip_families.contains(&family))
             {
-                // The published node, else the oldest, so that a new node does not move the endpoint.
                 let elsewhere =
                     !published.is_some_and(|published| published.endpoint.has_host(host));
-                on_nodes.push((
-                    (
-                        elsewhere,
-                        rank(host),
-                        side,
-                        node.metadata.creation_timestamp,
-                        &node.metadata.name,
-                    ),
-                    host,
-                ));
+                let age = (node.metadata.creation_timestamp, &node.metadata.name);
+                hosts.push(((elsewhere, rank(service, host), side, age), host));
             }
         }
     }
-    on_nodes.sort_unstable();
-
-    let hosts = (service
-        .meta
-        .annotation(ADVERTISE_HOST)
-        .into_iter()
-        .map(|host| (AddressKind::Advertised, host)))
-    .chain(ingress.into_iter().map(|host| (AddressKind::Ingress, host)))
-    .chain(on_nodes.into_iter().map(|(_, host)| (AddressKind::Node, host)))
-    .chain(
-        spec.cluster_ips
-            .iter()
-            .filter(|ip| *ip != "None")
-            .map(|ip| (AddressKind::ClusterIP, ip.as_str())),
-    );
-    let address = |(kind, host): (AddressKind, &str)| {
-        let port = published::port_for(kind, spec.service_type, spec.ports.first()?)?;
-        (!host.is_empty())
-            .then(|| Address { kind, endpoint: Endpoint { host: text::plain(host), port } })
-    };
-    hosts.filter_map(address).collect()
+    hosts.sort_unstable();
+    hosts.into_iter().map(|(_, host)| host).collect()
 }
 
 fn pending_cause(service: &Service, seen: &Surroundings) -> Finding {
@@ -214,7 +249,7 @@ fn address_changed(
         now.map(|address| format!(" It has {} instead.", address.endpoint)).unwrap_or_default();
     let remedy = match published.kind {
         AddressKind::Ingress => {
-            "Free that address and ask for it with load-balancer-ip, or forward it to the new one."
+            "infralb asks for a lost IP again. If it does not come back, forward it to the new address."
         }
         AddressKind::Node => {
             "Bring that node back, or free that node port and delete the Service so that it is made again."

@@ -70,12 +70,20 @@ impl Attempt<'_> {
                 ),
             ),
         };
-        reason.error(format!("{object}: {cluster} {what} ({failure}). {remedy}"))
+        let mut error = reason.error(format!("{object}: {cluster} {what} ({failure}). {remedy}"));
+        if let Failure::Throttled(pause) = failure {
+            error.retry_after = Some(*pause);
+        }
+        error
     }
 }
 
 fn classify(failure: &Failure) -> Reason {
-    let Failure::Refused(status) = failure else { return Reason::InfraUnreachable };
+    let status = match failure {
+        Failure::Refused(status) => status,
+        Failure::Throttled(_) => return Reason::Overloaded,
+        Failure::Unreachable(_) | Failure::Foreign(_) => return Reason::InfraUnreachable,
+    };
     let says = |words: &[&str]| words.iter().any(|words| status.message.contains(words));
     match status.code {
         401 => Reason::InfraUnauthorized,

@@ -216,6 +216,12 @@ pub struct SlicePort {
     pub port: Option<u16>,
 }
 
+impl Backend {
+    pub fn is_ready(&self) -> bool {
+        self.conditions.ready != Some(false)
+    }
+}
+
 impl Slice {
     pub fn service(&self) -> Key {
         Key::new(&self.metadata.namespace, self.metadata.label(SERVICE_NAME).unwrap_or_default())

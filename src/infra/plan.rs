@@ -1,138 +1,79 @@
 //! Decides what an Ensure writes: desired + observed → action.
 
 use std::{
+    collections::BTreeSet,
     hash::{BuildHasher, RandomState},
     sync::LazyLock,
+    time::Duration,
 };
 
-use serde::Serialize;
-use serde_json::{Map, Value, json};
+use k8s_openapi::jiff::Timestamp;
+use serde_json::{Value, json};
 
 use super::{
-    ports, published,
-    service::{
-        ADVERTISE_HOST, APPLIED, Affinity, Applied, FamilyPolicy, MANAGED_BY, MANAGER, NAME, OWNER,
-        PUBLISHED, Service, ServiceSpec, VM_BACKENDS,
-    },
+    guard::Guard,
+    ownership,
+    pools::Pool,
+    provider::selection::{self, Allocator},
+    published,
+    recovery::{self, Holder, Loss},
+    render::{Keys, Patch, difference, render},
+    service::{MetaKey, OWNER, RECOVERY, Service},
+    undo,
 };
 use crate::model::{
-    Ensure, Error, KEY_PREFIX, Labels, Place, Reason, Result, ServiceType, TrafficPolicy,
-    selector_text, text,
+    Address, AddressKind, Endpoint, Ensure, Error, IpFamily, IpFamilyPolicy, Place, Reason, Result,
+    ServiceType,
 };
 
+/// What a plan may need to know beside the Service.
+#[derive(Default)]
+pub struct Facts {
+    /// `None` unless [`needs_pools`], and the credentials may list them.
+    pub pools: Option<Vec<Pool>>,
+    /// Who has the published address, where it is lost.
+    pub holder: Option<Holder>,
+    pub now: Timestamp,
+}
+
+/// The manifests of a new Service. If the infra cluster refuses `wished`, `plain` is tried, which
+/// asks for no particular address, node port or family.
 #[derive(Debug)]
-pub enum Plan {
-    /// Try `wished` first. If the infra cluster refuses it, `plain` asks for no particular address.
-    Create {
-        wished: Value,
-        plain: Option<Value>,
-    },
-    Update {
-        patch: Value,
-        changed: Vec<String>,
-        adopts: bool,
-    },
-    Keep,
+pub struct Creation {
+    pub wished: Value,
+    pub plain: Option<Value>,
 }
 
-/// The error for a Service that belongs to `owner`, or to nobody.
-pub fn name_taken(place: &Place, holder: &str, remedy: &str) -> Error {
-    Reason::NameTaken
-        .error(format!("{place} already exists and {holder}, so it was left alone. {remedy}"))
+#[derive(Debug, Default)]
+pub struct Update {
+    /// The Service as it will be, and the patch for that. `None` keeps it as it is.
+    pub write: Option<(Box<Service>, Patch)>,
+    /// Set where the request is refused, and the write is only for a lost address.
+    pub refusal: Option<Error>,
+    pub retry_after: Option<Duration>,
 }
 
-pub fn plan(request: &Ensure, place: &Place, current: Option<&Service>) -> Result<Plan> {
-    let Some(current) = current else { return create(request, place) };
-    let adopts = !current.is_owned_by(&request.target.owner);
-    if current.meta.is_deleting() && (!adopts || current.meta.annotation(OWNER).is_none()) {
-        return Ok(Plan::Keep);
-    }
-    if adopts {
-        may_adopt(request, place, current)?;
-    }
-    let next = render(request, current, false);
-    if next.spec == current.spec
-        && next.meta.annotations == current.meta.annotations
-        && next.meta.labels == current.meta.labels
-    {
-        return Ok(Plan::Keep);
-    }
-    keeps_published(request, place, Some(current), &next)?;
-    if let (Some(held), Some(asked)) =
-        (current.spec.ip_families.first(), next.spec.ip_families.first())
-        && held != asked
-    {
-        return Err(Reason::ImmutableField.error(format!(
-            "{place} has {held} as its first address family, which Kubernetes cannot change to {asked}. Put {held} first, or delete the load balancer and make it again."
-        )));
-    }
-    let (patch, changed) = difference(current, &next);
-    Ok(Plan::Update { patch, changed, adopts })
-}
-
-/// Whether the plan is to keep `current`. Most Ensures are repeats, so the answer is remembered.
-pub fn is_satisfied(request: &Ensure, place: &Place, current: &Service) -> bool {
-    static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-    let hash = HASHER.hash_one(request);
-    if current.satisfies.get() == Some(&hash) {
-        return true;
-    }
-    let keeps = matches!(plan(request, place, Some(current)), Ok(Plan::Keep));
-    if keeps {
-        current.satisfies.get_or_init(|| hash);
-    }
-    keeps
-}
-
-/// The patch that gives up ownership and leaves the rest.
-pub fn release(current: &Service) -> Value {
-    let mut next = current.clone();
-    next.meta.labels.remove(MANAGED_BY);
-    next.meta.annotations.retain(|key, _| !key.starts_with(KEY_PREFIX));
-    difference(current, &next).0
-}
-
-fn may_adopt(request: &Ensure, place: &Place, current: &Service) -> Result<()> {
-    const ELSEWHERE: &str = "Use another name or another infra namespace";
-    match (current.meta.annotation(OWNER), &request.adopt) {
-        (Some(owner), _) => Err(name_taken(place, &format!("belongs to {}", text::relay(owner)), &format!("{ELSEWHERE}."))),
-        (None, None) => Err(name_taken(place, "was not made by infralb", &format!("{ELSEWHERE}, or adopt it."))),
-        (None, Some(wanted)) if !current.is_adoptable(wanted) => {
-            let expected = [("selector", &wanted.selector), ("labels", &wanted.labels)].into_iter().filter(|(_, map)| !map.is_empty());
-            let expected: Vec<_> = expected.map(|(what, map)| format!("the {what} {}", selector_text(map))).collect();
-            let holder = format!("does not have {}, as the one to take over would", expected.join(" and "));
-            Err(name_taken(place, &holder, &format!("{ELSEWHERE}, or correct the Service if it is the right one.")))
+pub fn create(request: &Ensure, place: &Place) -> Result<Creation> {
+    let ingress =
+        request.published.as_ref().filter(|published| published.kind == AddressKind::Ingress);
+    let ip = ingress
+        .map(|published| &published.endpoint.host)
+        .filter(|host| IpFamily::of(host).is_some());
+    let mut keys = Keys::of_caller(&request.spec);
+    for key in MetaKey::all(&request.imposed.labels, &request.imposed.annotations) {
+        // A Service that is made again must not be sent to another pool than its address's.
+        if ip.is_none() || !locates_address(&key) {
+            impose(&mut keys, request, &key);
         }
-        (None, Some(_)) => match (current.spec.service_type, request.spec.service_type) {
-            (held, asked) if held == ServiceType::ExternalName || asked.is_some_and(|asked| asked != held) => {
-                Err(Reason::WouldDisrupt.error(format!(
-                    "{place} has type {held}, and adopting it would change that to {}. Ask for type {held}; it can be changed after the take-over.",
-                    asked.unwrap_or(ServiceType::LoadBalancer)
-                )))
-            }
-            _ => Ok(()),
-        },
     }
-}
-
-fn keeps_published(
-    request: &Ensure,
-    place: &Place,
-    before: Option<&Service>,
-    after: &Service,
-) -> Result<()> {
-    let Some(address) = &request.published else { return Ok(()) };
-    published::disruption(before, after, address).map_or(Ok(()), |why| {
-        Err(Reason::WouldDisrupt.error(format!(
-            "{place} was not changed, because it would stop answering on the published address {}: {why}. Undo that edit.",
-            address.endpoint
-        )))
-    })
-}
-
-fn create(request: &Ensure, place: &Place) -> Result<Plan> {
-    let plain = render(request, &Service::default(), true);
+    let mut plain = render(request, &keys, None, &[]);
+    if let Some(ip) = ip {
+        recovery::ask_for(&mut plain, ip, &request.spec);
+    }
     let mut wished = plain.clone();
+    if request.spec.ip_family_policy == Some(IpFamilyPolicy::PreferDualStack) {
+        plain.spec.ip_families.clear();
+    }
     if let Some(address) = &request.published {
         published::ask_again(&mut wished, address);
     }
@@ -143,151 +84,205 @@ fn create(request: &Ensure, place: &Place) -> Result<Plan> {
     }
     keeps_published(request, place, None, &wished)?;
     let manifest = |service: &Service| {
-        let metadata = json!({"name": place.service, "labels": service.meta.labels, "annotations": service.meta.annotations});
-        let mut manifest = json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": service.spec});
-        manifest["spec"]["clusterIP"] = json!(service.spec.cluster_ips.first());
+        let Service { meta, spec, .. } = service;
+        let metadata =
+            json!({"name": place.service, "labels": meta.labels, "annotations": meta.annotations});
+        let mut manifest =
+            json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec});
+        manifest["spec"]["clusterIP"] = json!(spec.cluster_ips.first());
         manifest
     };
-    Ok(Plan::Create {
+    Ok(Creation {
         wished: manifest(&wished),
         plain: (plain.spec != wished.spec).then(|| manifest(&plain)),
     })
 }
 
-/// `current` as the request would have it.
-fn render(request: &Ensure, current: &Service, creating: bool) -> Service {
-    let (spec, before) = (&request.spec, current.applied());
-    let mut next = Service { spec: current.spec.clone(), ..Service::default() };
-    let mut applied = Applied::default();
-    (next.meta.labels, applied.labels) =
-        merge_keys(&current.meta.labels, &before.labels, &spec.labels);
-    (next.meta.annotations, applied.annotations) =
-        merge_keys(&current.meta.annotations, &before.annotations, &spec.annotations);
-    (next.spec.ports, applied.ports) =
-        ports::merge(&spec.ports, &current.spec.ports, &before.ports);
-    applied.labels.retain(|key| key != MANAGED_BY);
+pub fn update(request: &Ensure, place: &Place, current: &Service, facts: &Facts) -> Result<Update> {
+    let adopts = !current.is_owned_by(&request.target.owner);
+    if current.meta.is_deleting() && (!adopts || current.meta.annotation(OWNER).is_none()) {
+        return Ok(Update::default());
+    }
+    if adopts {
+        ownership::may_adopt(request, place, current)?;
+    }
+    let pools = facts.pools.as_deref();
+    let guard = Guard::for_caller(request, current, pools);
+    let lost = lost(request, current);
 
-    // The address that a remade Service asked for stays asked for while it is the published one.
-    let pinned = published::ingress_to_pin(&next, request.published.as_ref()).filter(|endpoint| {
-        creating
-            || (before.fields.contains("loadBalancerIP")
-                && current.spec.load_balancer_ip.as_ref().is_some_and(|ip| endpoint.has_host(ip)))
-    });
-    let ip = spec
-        .load_balancer_ip
-        .map(|ip| ip.to_string())
-        .or(pinned.map(|endpoint| endpoint.host.clone()));
-
-    // A field is written if the spec mentions it, and reset if only an earlier spec did.
-    let mut writes = |field: &str, mentioned: bool| {
-        if mentioned {
-            applied.fields.insert(field.to_owned());
+    // The caller's part is judged alone, with the policy's part as it is on the Service now.
+    let keys = with_policy_as_it_is(request, current, lost.is_some());
+    let asked = render(request, &keys, Some(current), &guard.hosts);
+    keeps_published(request, place, Some(current), &asked)?;
+    keeps_primary_family(place, current, &asked)?;
+    let mut update = Update::default();
+    let mut next = match guard.harm(&asked) {
+        None => with_harmless_policy(request, keys, &guard, lost.is_some()).unwrap_or(asked),
+        Some(why) if adopts => return Err(would_disrupt(place, &guard.hosts.join(" or "), &why)),
+        Some(why) => {
+            update.refusal = Some(match lost {
+                Some(address) => Reason::WouldDisrupt.error(format!(
+                    "{place} has lost the published address {address}. The edit was not made, because it would keep that from coming back: {why}. Undo that edit."
+                )),
+                None => would_disrupt(place, &guard.hosts.join(" or "), &why),
+            });
+            let mut next = current.clone();
+            next.meta.annotations.remove(RECOVERY);
+            next
         }
-        mentioned || before.fields.contains(field)
     };
-    let to = &mut next.spec;
-    if writes("type", creating || spec.service_type.is_some() || before.fields.contains("type")) {
-        to.service_type = spec.service_type.unwrap_or(ServiceType::LoadBalancer);
-    }
-    if writes("selector", !spec.selector.is_empty() || spec.vm_backends.is_some()) {
-        to.selector.clone_from(&spec.selector);
-    }
-    if writes("loadBalancerClass", spec.class.is_some()) {
-        to.load_balancer_class.clone_from(&spec.class);
-    }
-    if writes("loadBalancerIP", ip.is_some()) {
-        to.load_balancer_ip = ip;
-    }
-    if writes("loadBalancerSourceRanges", !spec.source_ranges.is_empty()) {
-        to.load_balancer_source_ranges =
-            spec.source_ranges.iter().map(|range| range.trunc().to_string()).collect();
-    }
-    if writes("externalTrafficPolicy", spec.traffic_policy.is_some()) {
-        to.external_traffic_policy = spec.traffic_policy.or(Some(TrafficPolicy::Cluster));
-    }
-    if writes("sessionAffinity", spec.client_ip_affinity) {
-        to.session_affinity =
-            Some(if spec.client_ip_affinity { Affinity::ClientIP } else { Affinity::None });
-    }
-    if writes("ipFamilies", !spec.ip_families.is_empty()) {
-        set_families(to, &spec.ip_families);
-    }
-    if to.service_type == ServiceType::ClusterIP
-        && (creating || current.spec.service_type != ServiceType::ClusterIP)
+    if let Some(address) = lost {
+        next = undo::undone(current, facts.now).unwrap_or(next);
+        let holder = facts.holder.as_ref();
+        let loss =
+            Loss { service: current, address, spec: &request.spec, holder, pools, now: facts.now };
+        update.retry_after = loss.recover(&mut next);
+    } else if request
+        .published
+        .as_ref()
+        .is_some_and(|published| current.has_ingress(&published.endpoint))
     {
-        to.external_traffic_policy = None;
-        to.ports.iter_mut().for_each(|port| port.node_port = None);
+        undo::record(current, &mut next, facts.now);
     }
+    update.write = difference(current, &next).map(|patch| (Box::new(next), patch));
+    Ok(update)
+}
 
-    next.meta.labels.insert(MANAGED_BY.into(), MANAGER.into());
-    for (key, value) in [
-        (OWNER, Some(request.target.owner.to_string())),
-        (NAME, Some(request.target.name.clone())),
-        (APPLIED, Some(stored(&applied))),
-        (PUBLISHED, request.published.as_ref().map(stored)),
-        (ADVERTISE_HOST, spec.advertise_host.clone()),
-        (VM_BACKENDS, spec.vm_backends.as_ref().map(stored)),
-    ] {
-        match value {
-            Some(value) => next.meta.annotations.insert(key.into(), value),
-            None => next.meta.annotations.remove(key),
+/// The published ingress that is to be recovered.
+pub fn lost<'a>(request: &'a Ensure, current: &Service) -> Option<&'a Endpoint> {
+    // An Ensure that the network held up can carry the address of an earlier Service. Giving up a
+    // working published address therefore takes two calls: this one only stores the new one.
+    let stored = current.published();
+    if stored.is_some_and(|stored: Address| current.has_ingress(&stored.endpoint)) {
+        return None;
+    }
+    recovery::lost(current, request.published.as_ref())
+}
+
+/// Whether the plan depends on the address pools, and whose those are.
+pub fn needs_pools(request: &Ensure, current: &Service) -> Option<Allocator> {
+    let wanted = || request.spec.labels.iter().chain(&request.imposed.labels);
+    let relabels = wanted().any(|(key, value)| current.meta.labels.get(key) != Some(value))
+        || current.applied().labels.iter().any(|key| !wanted().any(|(wanted, _)| wanted == key));
+    if relabels || lost(request, current).is_some() { Allocator::of(current) } else { None }
+}
+
+/// Identifies what a request asks for, within this process.
+pub fn request_hash(request: &Ensure) -> u64 {
+    static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    HASHER.hash_one(request.desired())
+}
+
+/// The keys that the policy sets now, or has set before.
+fn policy_keys(request: &Ensure, current: &Service) -> BTreeSet<MetaKey> {
+    let mut keys = current.applied().policy;
+    keys.extend(MetaKey::all(&request.imposed.labels, &request.imposed.annotations));
+    keys
+}
+
+fn locates_address(key: &MetaKey) -> bool {
+    matches!(key, MetaKey::Annotation(key) if selection::locates_address(key))
+}
+
+/// Gives `key` the policy's value, or the caller's where the policy no longer has one.
+fn impose(keys: &mut Keys, request: &Ensure, key: &MetaKey) {
+    let imposed = key.get(&request.imposed.labels, &request.imposed.annotations);
+    keys.set(key, imposed.or(key.get(&request.spec.labels, &request.spec.annotations)));
+    if imposed.is_some() {
+        keys.policy.insert(key.clone());
+    } else {
+        keys.policy.remove(key);
+    }
+}
+
+/// The caller's keys, but for those of the policy, which stay as they are. While the address is
+/// lost, the policy has no say in where it comes from.
+fn with_policy_as_it_is(request: &Ensure, current: &Service, is_lost: bool) -> Keys {
+    let applied = current.applied();
+    let mut keys = Keys::of_caller(&request.spec);
+    for key in policy_keys(request, current) {
+        if is_lost && locates_address(&key) {
+            continue;
+        }
+        let is_ours = match &key {
+            MetaKey::Label(key) => applied.labels.contains(key),
+            MetaKey::Annotation(key) => applied.annotations.contains(key),
         };
+        keys.set(
+            &key,
+            if is_ours { key.get(&current.meta.labels, &current.meta.annotations) } else { None },
+        );
+        if applied.policy.contains(&key) {
+            keys.policy.insert(key);
+        }
+    }
+    keys
+}
+
+/// The Service with each part of the policy that takes no address away. `None` if there is none.
+fn with_harmless_policy(
+    request: &Ensure,
+    mut keys: Keys,
+    callers: &Guard,
+    is_lost: bool,
+) -> Option<Service> {
+    let current = callers.service;
+    // The policy spares every address, also one that the caller has not published.
+    let guard = Guard::all(current, callers.pools);
+    let mut next = None;
+    for key in policy_keys(request, current) {
+        if is_lost && locates_address(&key) {
+            continue;
+        }
+        let mut tried = keys.clone();
+        impose(&mut tried, request, &key);
+        // Only this key is judged, since the caller may be giving an address up on purpose.
+        let mut alone = current.clone();
+        key.set(
+            &mut alone.meta.labels,
+            &mut alone.meta.annotations,
+            key.get(&tried.labels, &tried.annotations),
+        );
+        let rendered = render(request, &tried, Some(current), &callers.hosts);
+        if guard.harm(&alone).is_none() && callers.harm(&rendered).is_none() {
+            keys = tried;
+            next = Some(rendered);
+        }
     }
     next
 }
 
-fn stored(value: &impl Serialize) -> String {
-    serde_json::to_string(value).expect("stored values have only string keys")
-}
-
-/// With no families named, the primary one stays, because it cannot change.
-fn set_families(spec: &mut ServiceSpec, families: &[crate::model::IpFamily]) {
-    if families.is_empty() {
-        spec.ip_families.truncate(1);
-    } else {
-        spec.ip_families = families.to_vec();
+fn keeps_published(
+    request: &Ensure,
+    place: &Place,
+    before: Option<&Service>,
+    after: &Service,
+) -> Result<()> {
+    let own_endpoint = request.endpoint_in_use.as_ref().zip(before);
+    let own_endpoint =
+        own_endpoint.and_then(|(endpoint, before)| published::behind(endpoint, before));
+    let Some(address) = request.published.as_ref().or(own_endpoint.as_ref()) else { return Ok(()) };
+    match published::disruption(before, after, address) {
+        Some(why) => {
+            Err(would_disrupt(place, &format!("the published address {}", address.endpoint), why))
+        }
+        None => Ok(()),
     }
-    spec.cluster_ips.truncate(spec.ip_families.len());
-    spec.ip_family_policy = Some(if families.len() > 1 {
-        FamilyPolicy::RequireDualStack
-    } else {
-        FamilyPolicy::SingleStack
-    });
 }
 
-fn merge_keys(current: &Labels, ours: &[String], wanted: &Labels) -> (Labels, Vec<String>) {
-    let others = current.iter().filter(|(key, _)| !ours.contains(key));
-    let merged = others.chain(wanted).map(|(key, value)| (key.clone(), value.clone())).collect();
-    (merged, wanted.keys().cloned().collect())
+fn keeps_primary_family(place: &Place, current: &Service, next: &Service) -> Result<()> {
+    match (current.spec.ip_families.first(), next.spec.ip_families.first()) {
+        (Some(held), Some(asked)) if held != asked => Err(Reason::ImmutableField.error(format!(
+            "{place} has {held} as its first address family, which Kubernetes cannot change to {asked}. Put {held} first, or delete the load balancer and make it again."
+        ))),
+        _ => Ok(()),
+    }
 }
 
-/// The merge patch from `before` to `after`, and the paths that it changes.
-fn difference(before: &Service, after: &Service) -> (Value, Vec<String>) {
-    let labels = merge_patch(&json!(before.meta.labels), &json!(after.meta.labels));
-    let annotations = merge_patch(&json!(before.meta.annotations), &json!(after.meta.annotations));
-    let spec = merge_patch(&json!(before.spec), &json!(after.spec));
-    let changed = (labels.keys().map(|key| format!("metadata.labels[{key}]")))
-        .chain(
-            annotations
-                .keys()
-                .filter(|key| *key != APPLIED)
-                .map(|key| format!("metadata.annotations[{key}]")),
-        )
-        .chain(spec.keys().map(|key| format!("spec.{key}")))
-        .collect();
-    (json!({"metadata": {"labels": labels, "annotations": annotations}, "spec": spec}), changed)
-}
-
-fn merge_patch(before: &Value, after: &Value) -> Map<String, Value> {
-    let keys = [before, after].into_iter().filter_map(Value::as_object).flat_map(Map::keys);
-    keys.filter(|key| before[key] != after[key])
-        .map(|key| match (&before[key], &after[key]) {
-            (old @ Value::Object(_), new @ Value::Object(_)) => {
-                (key.clone(), merge_patch(old, new).into())
-            }
-            (_, new) => (key.clone(), new.clone()),
-        })
-        .collect()
+fn would_disrupt(place: &Place, address: &str, why: &str) -> Error {
+    Reason::WouldDisrupt.error(format!(
+        "{place} was not changed, because it would stop answering on {address}: {why}. Undo that edit."
+    ))
 }
 
 #[cfg(test)]

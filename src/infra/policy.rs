@@ -3,11 +3,14 @@
 use serde::Deserialize;
 use wildmatch::WildMatchPattern;
 
-use super::service::MANAGED_BY;
+use super::{
+    guard::Guard,
+    service::{MANAGED_BY, MetaKey, Service},
+};
 use crate::{
     k8s::null_as_default,
     model::{
-        KEY_PREFIX, Labels, Reason, Result, Spec,
+        Finding, FindingReason, Imposed, KEY_PREFIX, Labels, Owner, Reason, Result, Spec,
         name::{self, Rule},
         text::{quote, some_of},
     },
@@ -106,25 +109,51 @@ impl Policy {
             .collect()
     }
 
-    /// Refuses the annotations that are denied, and adds those that are set.
-    pub(super) fn apply(&self, spec: &mut Spec, owner: &str) -> Result<()> {
-        let Annotations { deny, set } = &self.annotations;
+    /// Refuses the annotations that are denied.
+    pub(super) fn admit(&self, spec: &Spec) -> Result<()> {
+        let deny = &self.annotations.deny;
         let denied = |key: &&String| {
             deny.iter().any(|pattern| Wildcard::new_case_insensitive(&pattern.0).matches(key))
         };
         let refused: Vec<_> = spec.annotations.keys().filter(denied).collect();
-        if !refused.is_empty() {
-            let message = format!(
-                "the server's policy denies the annotation {}. Remove it, or ask the operator to allow it.",
-                some_of(&refused)
-            );
-            return Err(Reason::PolicyDenied.error(message));
+        if refused.is_empty() {
+            return Ok(());
         }
-        spec.annotations.extend(set.iter().map(|(key, value)| {
-            (key.0.replace("{owner}", owner), value.replace("{owner}", owner))
-        }));
-        Ok(())
+        Err(Reason::PolicyDenied.error(format!(
+            "the server's policy denies the annotation {}. Remove it, or ask the operator to allow it.",
+            some_of(&refused)
+        )))
     }
+
+    /// What it sets on the Services of `owner`.
+    pub(super) fn imposed(&self, owner: &Owner) -> Imposed {
+        let fill = |text: &str| text.replace("{owner}", &owner.namespace);
+        let annotations =
+            self.annotations.set.iter().map(|(key, value)| (fill(&key.0), fill(value)));
+        Imposed { labels: Labels::new(), annotations: annotations.collect() }
+    }
+}
+
+/// Names the part of `imposed` that `service` lacks because it would cost an address.
+pub fn deferred(service: &Service, imposed: &Imposed) -> Option<Finding> {
+    let mut left_off = Vec::new();
+    for key in MetaKey::all(&imposed.labels, &imposed.annotations) {
+        let value = key.get(&imposed.labels, &imposed.annotations);
+        if key.get(&service.meta.labels, &service.meta.annotations) == value {
+            continue;
+        }
+        let mut next = service.clone();
+        key.set(&mut next.meta.labels, &mut next.meta.annotations, value);
+        if Guard::all(service, None).harm(&next).is_some() {
+            left_off.push(key.to_string());
+        }
+    }
+    (!left_off.is_empty()).then(|| {
+        FindingReason::PolicyDeferred.finding(
+            format!("The policy sets {}, which is left off {} because it could take its address away.", some_of(&left_off), service.place()),
+            "Nothing is needed: the policy holds for new Services. To apply it here, delete the load balancer and make it again, with a new address.",
+        )
+    })
 }
 
 #[cfg(test)]

@@ -1,6 +1,9 @@
 //! What load balancer implementations report, and what it means: observations → findings.
 //!
-//! Supporting another implementation is a matter of rows in the tables here.
+//! Supporting another implementation is a matter of rows in the tables here and in
+//! [`selection`].
+
+pub mod selection;
 
 use std::sync::Arc;
 

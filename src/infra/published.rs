@@ -1,4 +1,5 @@
-//! The address that clients depend on: whether an edit keeps it, and how to get it back.
+//! What Kubernetes itself needs to keep a published address: the type, the port and the family.
+//! What an implementation needs is in [`guard`](super::guard).
 
 use super::service::{ADVERTISE_HOST, Service, ServicePort};
 use crate::model::{Address, AddressKind, Endpoint, IpFamily, Protocol, ServiceType};
@@ -66,30 +67,18 @@ pub fn disruption(
     let Some(before) = before else {
         return obstacle(after, published, protocol(after));
     };
-    let holds_it = before.ingress.iter().any(|entry| published.endpoint.has_host(&entry.ip));
-    let moves = after.spec.load_balancer_ip != before.spec.load_balancer_ip
-        && after.spec.load_balancer_ip.as_ref().is_some_and(|ip| !published.endpoint.has_host(ip));
-    if published.kind == AddressKind::Ingress && holds_it && moves {
-        return Some("it would ask for another address");
-    }
     obstacle(after, published, protocol(before))
         .filter(|_| obstacle(before, published, protocol(before)).is_none())
 }
 
-/// The ingress IP to ask for, unless an annotation may already ask for one.
-pub fn ingress_to_pin<'a>(
-    service: &Service,
-    published: Option<&'a Address>,
-) -> Option<&'a Endpoint> {
-    const ADDRESS_KEYS: [&str; 3] = ["/loadbalancerips", "cilium.io/ips", "/lb-ipam-ips"];
-    let named = service
-        .meta
-        .annotations
-        .keys()
-        .any(|key| ADDRESS_KEYS.iter().any(|end| key.to_ascii_lowercase().ends_with(end)));
-    let published =
-        published.filter(|published| published.kind == AddressKind::Ingress && !named)?;
-    Some(&published.endpoint).filter(|endpoint| IpFamily::of(&endpoint.host).is_some())
+/// What a user's own `endpoint` is taken to lead to: the ingress or the node port that has its port.
+pub fn behind(endpoint: &Endpoint, service: &Service) -> Option<Address> {
+    let kind = match service.spec.service_type {
+        ServiceType::LoadBalancer if !service.ingress.is_empty() => AddressKind::Ingress,
+        ServiceType::NodePort => AddressKind::Node,
+        _ => return None,
+    };
+    Some(Address { kind, endpoint: endpoint.clone() })
 }
 
 /// Makes a Service that is about to be created ask for the cluster IP or node port of `published`.

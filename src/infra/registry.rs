@@ -1,4 +1,4 @@
-//! Finds the infra cluster that a call means, and what the caller may reach there.
+//! Finds the infra cluster that a call means, and keeps one client for each set of credentials.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -8,16 +8,19 @@ use std::{
     },
 };
 
-use parking_lot::RwLock;
-use tokio::sync::OwnedSemaphorePermit;
+use parking_lot::{Mutex, RwLock};
 
-use super::{Policy, cluster::Cluster, failure::Attempt};
+use super::{
+    Policy, Session,
+    cluster::{Cluster, Landmark},
+    failure::Attempt,
+};
 use crate::{
     k8s::{
         Api, Key, ResourceVersion, Secret, Secrets,
         kubeconfig::{Credentials, Fingerprint},
     },
-    model::{Place, Reason, Result, SecretRef, State, Target, name, text},
+    model::{Reason, Result, SecretRef, State, Target, name},
     telemetry::metrics::METRICS,
 };
 
@@ -37,6 +40,11 @@ pub struct ClusterRegistry {
     known: RwLock<HashMap<Key, Known>>,
     /// Secrets with the same credentials share a client and its watches.
     clusters: RwLock<HashMap<Fingerprint, Weak<Cluster>>>,
+    /// By [`Api::endpoint_hash`], so that many tokens for one cluster cost one read.
+    landmarks: Mutex<HashMap<String, Arc<Landmark>>>,
+    /// The load balancers whose EndpointSlices a task keeps, and whether an Ensure has asked for
+    /// that since the task last looked.
+    pub(super) followed: Mutex<HashMap<Target, bool>>,
 }
 
 /// What a Secret gave when it was last read.
@@ -52,29 +60,22 @@ struct Route {
     default_namespace: Arc<str>,
 }
 
-/// One caller's access to one infra cluster.
-#[derive(Clone)]
-pub struct Session {
-    pub(super) registry: Arc<ClusterRegistry>,
-    pub(super) cluster: Arc<Cluster>,
-    pub(super) default_namespace: Arc<str>,
-    /// The owner's namespace, if the credentials are not that namespace's own.
-    pub(super) borrower: Option<Arc<str>>,
-}
-
 impl ClusterRegistry {
     pub fn new(api: &Api, settings: Settings) -> Arc<Self> {
-        let own = Arc::new(Cluster::new(api.clone(), settings.max_calls_per_cluster));
+        let own =
+            Arc::new(Cluster::new(api.clone(), Arc::default(), settings.max_calls_per_cluster));
         Arc::new(Self {
             settings,
             secrets: Secrets::new(api),
             own,
             known: RwLock::default(),
             clusters: RwLock::default(),
+            landmarks: Mutex::default(),
+            followed: Mutex::default(),
         })
     }
 
-    /// `owner_namespace` is the owner's namespace; `None` stands for a caller that may list in all of them.
+    /// No `owner_namespace` stands for a caller that may list in all namespaces.
     pub async fn open(
         self: &Arc<Self>,
         owner_namespace: Option<&str>,
@@ -183,7 +184,8 @@ impl ClusterRegistry {
                 clusters.len()
             )));
         }
-        let cluster = Arc::new(Cluster::new(api, self.settings.max_calls_per_cluster));
+        let landmark = self.landmarks.lock().entry(api.endpoint_hash().into()).or_default().clone();
+        let cluster = Arc::new(Cluster::new(api, landmark, self.settings.max_calls_per_cluster));
         clusters.insert(credentials.fingerprint, Arc::downgrade(&cluster));
         Ok(route(cluster))
     }
@@ -194,6 +196,7 @@ impl ClusterRegistry {
             .write()
             .retain(|key, known| known.used.swap(false, Relaxed) || self.secrets.is_awaited(key));
         self.secrets.sweep();
+        self.landmarks.lock().retain(|_, landmark| Arc::strong_count(landmark) > 1);
         self.all().iter().for_each(|cluster| cluster.sweep());
     }
 
@@ -224,47 +227,5 @@ impl ClusterRegistry {
 
     fn all(&self) -> Vec<Arc<Cluster>> {
         self.clusters.read().values().filter_map(Weak::upgrade).chain([self.own.clone()]).collect()
-    }
-}
-
-impl Session {
-    /// Whether others' load balancers may be within reach of these credentials.
-    pub fn is_borrowed(&self) -> bool {
-        self.borrower.is_some()
-    }
-
-    /// Takes one of the cluster's places for calls in flight, so that a slow one cannot fill the server.
-    pub fn admit(&self) -> Result<OwnedSemaphorePermit> {
-        self.cluster.calls.clone().try_acquire_owned().map_err(|_| {
-            Reason::Overloaded.error(format!(
-                "{} calls are already waiting on the infra cluster at {}, which is its share of --max-calls. Try again shortly.",
-                self.registry.settings.max_calls_per_cluster,
-                self.cluster.api.server()
-            ))
-        })
-    }
-
-    pub(super) fn place(&self, target: &Target) -> Result<Place> {
-        let namespace = target.namespace.as_deref().unwrap_or(&self.default_namespace);
-        self.may_reach(namespace)?;
-        Ok(Place { namespace: namespace.to_owned(), service: name::service_name(&target.name) })
-    }
-
-    pub(super) fn reaches(&self, namespace: &str) -> bool {
-        self.borrower.as_ref().is_none_or(|owner_namespace| {
-            namespace == &*self.default_namespace
-                || self.registry.settings.policy.lends(namespace, owner_namespace)
-        })
-    }
-
-    pub(super) fn may_reach(&self, namespace: &str) -> Result<()> {
-        if self.reaches(namespace) {
-            return Ok(());
-        }
-        Err(Reason::PolicyDenied.error(format!(
-            "the infra namespace {} is out of reach: borrowed credentials reach only {}. Use that one, use a Secret in the owner's namespace, or add it to borrowedNamespaces in the server's policy.",
-            text::quote(namespace),
-            text::quote(&self.default_namespace)
-        )))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fmt,
     sync::OnceLock,
 };
 
@@ -11,8 +12,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::{
     k8s::{Condition, Key, Meta, Record, ResourceVersion},
     model::{
-        Address, IpFamily, Labels, Owner, Place, Protocol, ServiceMatch, ServiceType,
-        TrafficPolicy, VmBackends, has_all,
+        Address, Endpoint, IpFamily, IpFamilyPolicy, Labels, Owner, Place, Protocol, ServiceMatch,
+        ServiceType, TrafficPolicy, VmBackends, has_all,
     },
 };
 
@@ -25,6 +26,10 @@ pub const APPLIED: &str = "infralb.io/applied";
 pub const PUBLISHED: &str = "infralb.io/published";
 pub const ADVERTISE_HOST: &str = "infralb.io/advertise-host";
 pub const VM_BACKENDS: &str = "infralb.io/vm-backends";
+pub const RETIRING_SLICES: &str = "infralb.io/retiring-slices";
+pub const RECOVERY: &str = "infralb.io/recovery";
+pub const LAST_EDIT: &str = "infralb.io/last-edit";
+pub const UNDONE: &str = "infralb.io/undone";
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(from = "Wire")]
@@ -35,6 +40,8 @@ pub struct Service {
     pub conditions: Box<[Condition]>,
     /// When the status was last written, to the second.
     pub status_written: Option<Timestamp>,
+    /// The field manager, other than infralb, that wrote the metadata or the spec last.
+    pub other_writer: Option<Box<str>>,
     /// The hash of a request that this version is known to satisfy.
     pub satisfies: OnceLock<u64>,
 }
@@ -58,16 +65,8 @@ pub struct ServiceSpec {
     pub external_traffic_policy: Option<TrafficPolicy>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ip_families: Vec<IpFamily>,
-    pub ip_family_policy: Option<FamilyPolicy>,
+    pub ip_family_policy: Option<IpFamilyPolicy>,
     pub session_affinity: Option<Affinity>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[expect(clippy::enum_variant_names, reason = "Kubernetes' names")]
-pub enum FamilyPolicy {
-    SingleStack,
-    PreferDualStack,
-    RequireDualStack,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,6 +87,19 @@ pub struct ServicePort {
     pub node_port: Option<u16>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub app_protocol: Option<String>,
+}
+
+impl ServiceSpec {
+    pub fn is_dual_stack(&self) -> bool {
+        self.ip_family_policy.is_some_and(|policy| policy != IpFamilyPolicy::SingleStack)
+    }
+
+    /// Keeps only the primary family, which cannot change.
+    pub fn make_single_stack(&mut self) {
+        self.ip_families.truncate(1);
+        self.cluster_ips.truncate(1);
+        self.ip_family_policy = Some(IpFamilyPolicy::SingleStack);
+    }
 }
 
 impl ServicePort {
@@ -119,11 +131,62 @@ pub struct Applied {
     pub fields: BTreeSet<String>,
     /// From `PORT/PROTOCOL` to the name that infralb gave the port, if it gave one.
     pub ports: BTreeMap<String, String>,
+    /// The labels and annotations that are there because of the policy, not the caller.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub policy: BTreeSet<MetaKey>,
+}
+
+/// A label or an annotation, by its key.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum MetaKey {
+    Label(String),
+    Annotation(String),
+}
+
+impl MetaKey {
+    pub fn get<'a>(&self, labels: &'a Labels, annotations: &'a Labels) -> Option<&'a String> {
+        match self {
+            Self::Label(key) => labels.get(key),
+            Self::Annotation(key) => annotations.get(key),
+        }
+    }
+
+    pub fn set(&self, labels: &mut Labels, annotations: &mut Labels, value: Option<&String>) {
+        let (map, key) = match self {
+            Self::Label(key) => (labels, key),
+            Self::Annotation(key) => (annotations, key),
+        };
+        match value {
+            Some(value) => map.insert(key.clone(), value.clone()),
+            None => map.remove(key),
+        };
+    }
+
+    /// The keys of both maps.
+    pub fn all(labels: &Labels, annotations: &Labels) -> impl Iterator<Item = Self> {
+        let labels = labels.keys().cloned().map(Self::Label);
+        labels.chain(annotations.keys().cloned().map(Self::Annotation))
+    }
+}
+
+impl fmt::Display for MetaKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Label(key) => write!(f, "the label {key}"),
+            Self::Annotation(key) => write!(f, "the annotation {key}"),
+        }
+    }
 }
 
 impl Service {
     pub fn place(&self) -> Place {
         Place { namespace: self.meta.namespace.clone(), service: self.meta.name.clone() }
+    }
+
+    /// The name in requests.
+    pub fn request_name(&self) -> &str {
+        self.meta.annotation(NAME).unwrap_or(&self.meta.name)
     }
 
     pub fn owner(&self) -> Option<Owner> {
@@ -154,8 +217,39 @@ impl Service {
     }
 
     /// A value that was damaged by hand counts as unset, and the next Ensure rewrites it.
-    fn stored<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
+    pub fn stored<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
         serde_json::from_str(self.meta.annotation(key)?).ok()
+    }
+
+    /// Sets the annotation `key` to the JSON of `value`, or removes it.
+    pub fn store(&mut self, key: &str, value: Option<&impl Serialize>) {
+        match value {
+            Some(value) => self.meta.annotations.insert(
+                key.into(),
+                serde_json::to_string(value).expect("stored values have only string keys"),
+            ),
+            None => self.meta.annotations.remove(key),
+        };
+    }
+
+    pub fn ingress_hosts(&self) -> impl Iterator<Item = &str> {
+        let hosts = self.ingress.iter().flat_map(|entry| [entry.ip.as_str(), &entry.hostname]);
+        hosts.filter(|host| !host.is_empty())
+    }
+
+    pub fn has_ingress(&self, endpoint: &Endpoint) -> bool {
+        self.ingress_hosts().any(|host| endpoint.has_host(host))
+    }
+
+    /// Whether infralb writes EndpointSlices for it, or has some left to remove.
+    pub fn has_own_slices(&self) -> bool {
+        [VM_BACKENDS, RETIRING_SLICES].iter().any(|key| self.meta.annotation(key).is_some())
+    }
+
+    /// See [`Version::incarnation`](crate::model::Version::incarnation).
+    pub fn incarnation(&self) -> u32 {
+        let start = self.meta.uid.get(..8).unwrap_or_default();
+        u32::from_str_radix(start, 16).unwrap_or_default()
     }
 }
 
@@ -188,6 +282,8 @@ struct WireMeta {
 
 #[derive(Deserialize)]
 struct Manager {
+    #[serde(default)]
+    manager: Box<str>,
     subresource: Option<String>,
     time: Option<Timestamp>,
 }
@@ -211,11 +307,16 @@ impl From<Wire> for Service {
             .managed_fields
             .iter()
             .filter(|manager| manager.subresource.as_deref() == Some("status"));
+        let edits = metadata.managed_fields.iter().filter(|manager| manager.subresource.is_none());
+        let last_edit = edits.max_by_key(|manager| (manager.time, &*manager.manager != MANAGER));
+        let other_writer =
+            last_edit.map(|edit| edit.manager.clone()).filter(|name| &**name != MANAGER);
         let ingress = status.load_balancer.ingress.into_iter();
         spec.ports.shrink_to_fit();
         spec.cluster_ips.shrink_to_fit();
         Self {
             status_written: writes.filter_map(|manager| manager.time).max(),
+            other_writer,
             satisfies: OnceLock::new(),
             meta: metadata.meta,
             spec,

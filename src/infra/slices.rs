@@ -8,7 +8,10 @@ use super::{
     observed::{Backend, BackendConditions, SERVICE_NAME, Slice, SlicePort, VMI, Vmi},
     service::Service,
 };
-use crate::model::{IpFamily, has_all, labels};
+use crate::{
+    k8s::Meta,
+    model::{IpFamily, VmBackends, has_all, labels},
+};
 
 const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
 const MANAGER: &str = "infralb.io";
@@ -28,56 +31,72 @@ pub enum Step {
     Delete(Arc<Slice>),
 }
 
-/// New slices come before deletions, so that traffic always has somewhere to go.
+/// Deletions come only once every successor exists, so that traffic always has somewhere to go.
 pub fn steps(service: &Service, vmis: &[Arc<Vmi>], slices: &[Arc<Slice>]) -> Vec<Step> {
-    let vms = service.vm_backends();
-    let managed = |slice: &Slice, managers: &[&str]| {
-        slice.metadata.label(MANAGED_BY).is_some_and(|manager| managers.contains(&manager))
+    let (mut ours, others): (Vec<_>, Vec<_>) =
+        slices.iter().cloned().partition(|slice| is_ours(slice));
+    let Some(vms) = service.vm_backends() else {
+        // Kubernetes writes a slice for a selector even if no pod matches it.
+        return if others.is_empty() {
+            Vec::new()
+        } else {
+            ours.into_iter().map(Step::Delete).collect()
+        };
     };
-    let mut unwanted: Vec<_> = slices
-        .iter()
-        .filter(|slice| {
-            managed(slice, &[MANAGER]) || (vms.is_some() && managed(slice, &SUPERSEDED))
-        })
-        .collect();
-    let mut steps = Vec::new();
-    for (vms, &family) in
-        vms.iter().flat_map(|vms| service.spec.ip_families.iter().map(move |family| (vms, family)))
-    {
-        let chosen = vmis.iter().filter(|vmi| {
-            has_all(&vmi.metadata.labels, &vms.selector)
-                && vms.names.as_ref().is_none_or(|names| names.contains(&vmi.metadata.name))
-        });
-        let endpoints: Vec<_> = chosen
-            .filter_map(|vmi| backend(vmi, &vms.interface, family))
-            .take(MAX_BACKENDS)
-            .collect();
-        let ports = service.spec.ports.iter().map(|port| SlicePort {
-            name: port.name.clone(),
-            protocol: port.protocol,
-            port: port.target_number(),
-        });
-        let ports: Vec<_> = ports.collect();
+    let mut writes = Vec::new();
+    let mut serves = false;
+    for &family in &service.spec.ip_families {
+        let endpoints = backends(&vms, vmis, family);
+        let ports = ports(service);
+        serves |= endpoints.iter().any(Backend::is_ready);
         // With the UID, a slice of an earlier Service of this name is never mistaken for this one's.
         let name =
             format!("{}-{family}-{:.8}", service.meta.name, service.meta.uid).to_ascii_lowercase();
-        match unwanted.iter().position(|slice| slice.metadata.name == name).map(|found| unwanted.remove(found)) {
+        match ours.extract_if(.., |slice| slice.metadata.name == name).next() {
             Some(slice) if slice.endpoints == endpoints && slice.ports == ports => {}
-            Some(slice) => steps.push(Step::Patch(slice.clone(), json!({"endpoints": endpoints, "ports": ports}))),
-            None => steps.push(Step::Create(json!({
-                "metadata": {
-                    "name": name,
-                    "labels": {SERVICE_NAME: service.meta.name, MANAGED_BY: MANAGER},
-                    "ownerReferences": [{"apiVersion": "v1", "kind": "Service", "name": service.meta.name, "uid": service.meta.uid, "controller": true}],
-                },
-                "addressType": family,
-                "endpoints": endpoints,
-                "ports": ports,
-            }))),
+            Some(slice) => {
+                writes.push(Step::Patch(slice, json!({"endpoints": endpoints, "ports": ports})))
+            }
+            None => {
+                let Meta { name: service, uid, .. } = &service.meta;
+                let owner = json!({"apiVersion": "v1", "kind": "Service", "name": service, "uid": uid, "controller": true});
+                let labels = json!({SERVICE_NAME: service, MANAGED_BY: MANAGER});
+                let metadata = json!({"name": name, "labels": labels, "ownerReferences": [owner]});
+                writes.push(Step::Create(json!({"metadata": metadata, "addressType": family, "endpoints": endpoints, "ports": ports})));
+            }
         }
     }
-    steps.extend(unwanted.into_iter().cloned().map(Step::Delete));
-    steps
+    if !writes.is_empty() {
+        return writes;
+    }
+    let superseded = others.into_iter().filter(|slice| {
+        let manager = slice.metadata.label(MANAGED_BY).unwrap_or_default();
+        SUPERSEDED.contains(&manager) && (serves || !slice.endpoints.iter().any(Backend::is_ready))
+    });
+    ours.into_iter().chain(superseded).map(Step::Delete).collect()
+}
+
+pub fn is_ours(slice: &Slice) -> bool {
+    slice.metadata.label(MANAGED_BY) == Some(MANAGER)
+}
+
+fn ports(service: &Service) -> Vec<SlicePort> {
+    let ports = service.spec.ports.iter();
+    ports
+        .map(|port| SlicePort {
+            name: port.name.clone(),
+            protocol: port.protocol,
+            port: port.target_number(),
+        })
+        .collect()
+}
+
+fn backends(vms: &VmBackends, vmis: &[Arc<Vmi>], family: IpFamily) -> Vec<Backend> {
+    let chosen = vmis.iter().filter(|vmi| {
+        has_all(&vmi.metadata.labels, &vms.selector)
+            && vms.names.as_ref().is_none_or(|names| names.contains(&vmi.metadata.name))
+    });
+    chosen.filter_map(|vmi| backend(vmi, &vms.interface, family)).take(MAX_BACKENDS).collect()
 }
 
 fn backend(vmi: &Vmi, interface: &str, family: IpFamily) -> Option<Backend> {

@@ -3,10 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderMap, Method, Request, Response, header};
+use http::{HeaderMap, Method, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
-use serde::{Serialize, de::DeserializeOwned};
+use kube::core::params::{DeleteParams, Preconditions};
+use serde::{
+    Serialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 use serde_json::json;
 use tokio::{sync::Semaphore, time::timeout};
 use tower::{BoxError, ServiceExt};
@@ -16,10 +20,13 @@ use super::{
     Failure, Meta,
     transport::{Http, Transport},
 };
-use crate::{model::text, telemetry};
+use crate::{
+    model::{CreateToken, name::short_hash, text},
+    telemetry,
+};
 
 /// How long any request may take, with its wait in the queue.
-const DEADLINE: Duration = Duration::from_secs(10);
+const DEADLINE: Duration = CreateToken::REQUEST_TIMEOUT;
 /// Bounds the connections to one API server.
 const PARALLEL_REQUESTS: usize = 32;
 const MAX_REPLY: usize = 32 << 20;
@@ -34,9 +41,14 @@ pub enum Mode {
 }
 
 impl Mode {
+    pub fn of(dry_run: bool) -> Self {
+        if dry_run { Self::DryRun } else { Self::Store }
+    }
+
+    /// The timeout is [`DEADLINE`], so that the API server stores nothing after infralb has given up.
     fn query(self) -> &'static str {
         match self {
-            Self::Store => "?fieldManager=infralb",
+            Self::Store => "?fieldManager=infralb&timeout=10s",
             Self::DryRun => "?fieldManager=infralb&dryRun=All",
         }
     }
@@ -54,6 +66,7 @@ struct Connections {
     transport: Transport,
     permits: Semaphore,
     server: String,
+    endpoint_hash: String,
 }
 
 impl Api {
@@ -61,13 +74,26 @@ impl Api {
         let url = &config.cluster_url;
         let server =
             format!("{}:{}", url.host().unwrap_or_default(), url.port_u16().unwrap_or(443));
+        let certificates = config.root_cert.iter().flatten().flatten().copied();
+        let endpoint_hash =
+            short_hash(url.to_string().bytes().chain(certificates).collect::<Vec<_>>());
         let permits = Semaphore::new(PARALLEL_REQUESTS);
-        Ok(Self(Arc::new(Connections { transport: Transport::new(config)?, permits, server })))
+        Ok(Self(Arc::new(Connections {
+            transport: Transport::new(config)?,
+            permits,
+            server,
+            endpoint_hash,
+        })))
     }
 
     /// Its host and port, for messages.
     pub fn server(&self) -> &str {
         &self.0.server
+    }
+
+    /// A hash of its URL and its CA, which all credentials for it share.
+    pub fn endpoint_hash(&self) -> &str {
+        &self.0.endpoint_hash
     }
 
     /// `None` only on the API server's own word.
@@ -105,11 +131,17 @@ impl Api {
     }
 
     /// Deletes the object only if it is still as `seen` describes it.
-    pub async fn delete<T: DeserializeOwned>(&self, path: &str, seen: &Meta) -> Result<T, Failure> {
-        let options =
-            json!({"preconditions": {"uid": seen.uid, "resourceVersion": seen.resource_version}});
+    pub async fn delete(&self, path: &str, seen: &Meta, mode: Mode) -> Result<(), Failure> {
+        let options = DeleteParams {
+            dry_run: mode == Mode::DryRun,
+            preconditions: Some(Preconditions {
+                uid: Some(seen.uid.clone()),
+                resource_version: Some(seen.resource_version.to_string()),
+            }),
+            ..DeleteParams::default()
+        };
         let request = request(Method::DELETE, path, JSON, JSON, encode(&options))?;
-        decode(&self.exchange(request).await?.1)
+        decode::<IgnoredAny>(&self.exchange(request).await?.1).map(drop)
     }
 
     pub(super) async fn read(&self, path: &str, accept: &'static str) -> Result<Bytes, Failure> {
@@ -203,7 +235,18 @@ async fn send(http: &Http, request: Request<Full<Bytes>>) -> Result<Response<Inc
     if status.is_success() {
         return Ok(response);
     }
-    Err(Failure::of_reply(status.as_u16(), &collect(response.into_body()).await?))
+    let pause = retry_after(response.headers());
+    let failure = Failure::of_reply(status.as_u16(), &collect(response.into_body()).await?);
+    // Priority and fairness answers in plain text.
+    match pause {
+        Some(pause) if status == StatusCode::TOO_MANY_REQUESTS => Err(Failure::Throttled(pause)),
+        _ => Err(failure),
+    }
+}
+
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let seconds = headers.get(header::RETRY_AFTER)?.to_str().ok()?.parse().ok()?;
+    Some(Duration::from_secs(seconds).min(Duration::from_mins(5)))
 }
 
 async fn collect(body: Incoming) -> Result<Bytes, Failure> {

@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use tokio::{sync::watch, time::Instant};
 
 use self::items::Items;
-use super::{Api, Failure, Key, Record, Source, feed::Change};
+use super::{Api, Failure, Key, Record, ResourceVersion, Source, feed::Change};
 
 #[derive(Clone)]
 enum Health {
@@ -68,6 +68,11 @@ impl<T: Record> Cache<T> {
 
     async fn reaches(&self, state: fn(&Health) -> bool) -> Health {
         self.health.subscribe().wait_for(state).await.expect("`self` holds the sender").clone()
+    }
+
+    /// How far the watch has come. What is read after this is at least that new.
+    pub fn version(&self) -> ResourceVersion {
+        self.items.read().version()
     }
 
     pub fn get(&self, key: &Key) -> Option<Arc<T>> {

@@ -1,5 +1,7 @@
 //! How a request to Kubernetes fails.
 
+use std::time::Duration;
+
 use serde::Deserialize;
 
 use crate::model::text;
@@ -10,6 +12,9 @@ pub enum Failure {
     /// The API server said no.
     #[error("{}", .0.message)]
     Refused(Box<Status>),
+    /// Priority and fairness turned the request away.
+    #[error("it has too many requests, and asks for a pause of {0:?}")]
+    Throttled(Duration),
     /// No answer came, so a write may or may not have happened.
     #[error("{0}")]
     Unreachable(String),

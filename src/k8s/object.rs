@@ -80,7 +80,7 @@ impl fmt::Display for Key {
 /// A `resourceVersion`, which grows with each write to a kind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 #[serde(from = "String")]
-pub struct ResourceVersion(u64);
+pub struct ResourceVersion(pub u64);
 
 impl From<String> for ResourceVersion {
     fn from(text: String) -> Self {

@@ -4,7 +4,7 @@ use std::{fmt, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Finding, Owner, Place, Port, SecretRef, ServiceType};
+use super::{Finding, InfraId, Owner, Place, Port, SecretRef, ServiceType, Version};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct LoadBalancer {
@@ -20,6 +20,25 @@ pub struct LoadBalancer {
     pub findings: Vec<Finding>,
     pub service_type: Option<ServiceType>,
     pub backends: Option<BackendCount>,
+    pub version: Version,
+    pub published: Option<Address>,
+    pub infra_id: Option<InfraId>,
+}
+
+/// The one of `addresses` that `endpoint` names. `ports` are the numbers of the Service's ports.
+pub fn match_endpoint(
+    endpoint: &Endpoint,
+    addresses: &[Address],
+    ports: &[u16],
+) -> Option<Address> {
+    let on_host = || addresses.iter().filter(|address| endpoint.has_host(&address.endpoint.host));
+    if let Some(same) = on_host().find(|address| address.endpoint.port == endpoint.port) {
+        return Some(same.clone());
+    }
+    // The addresses go with the first port, which need not be the endpoint's.
+    let kind = on_host().next()?.kind;
+    (kind != AddressKind::Node && ports.contains(&endpoint.port))
+        .then(|| Address { kind, endpoint: endpoint.clone() })
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
@@ -44,12 +63,20 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// Whether `host` is this host, however either is spelt.
+    pub fn is(&self, other: &Self) -> bool {
+        self.port == other.port && self.has_host(&other.host)
+    }
+
     pub fn has_host(&self, host: &str) -> bool {
-        match (self.host.parse::<IpAddr>(), host.parse::<IpAddr>()) {
-            (Ok(ours), Ok(theirs)) => ours == theirs,
-            _ => self.host.trim_end_matches('.').eq_ignore_ascii_case(host.trim_end_matches('.')),
-        }
+        same_host(&self.host, host)
+    }
+}
+
+/// Whether two hosts are the same, however either is spelt.
+pub fn same_host(one: &str, other: &str) -> bool {
+    match (one.parse::<IpAddr>(), other.parse::<IpAddr>()) {
+        (Ok(one), Ok(other)) => one == other,
+        _ => one.trim_end_matches('.').eq_ignore_ascii_case(other.trim_end_matches('.')),
     }
 }
 

@@ -1,5 +1,7 @@
 //! Why a call failed.
 
+use std::time::Duration;
+
 use super::Place;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -27,6 +29,7 @@ pub enum Reason {
     NamespaceTerminating,
     ImmutableField,
     WouldDisrupt,
+    InfraChanged,
     QuotaExceeded,
     Conflict,
     InfraUnreachable,
@@ -36,7 +39,13 @@ pub enum Reason {
 
 impl Reason {
     pub fn error(self, message: impl Into<String>) -> Error {
-        Error { reason: self, message: message.into(), violations: Vec::new(), place: None }
+        Error {
+            reason: self,
+            message: message.into(),
+            violations: Vec::new(),
+            place: None,
+            retry_after: None,
+        }
     }
 }
 
@@ -49,6 +58,8 @@ pub struct Error {
     pub violations: Vec<Violation>,
     /// The Service that the call was about, where that had been worked out.
     pub place: Option<Box<Place>>,
+    /// Set where the delay is known better than from the reason.
+    pub retry_after: Option<Duration>,
 }
 
 impl Error {

@@ -1,17 +1,9 @@
 //! What keeps a load balancer from working, in a call that succeeds.
 
+use strum::{EnumIter, EnumString, IntoStaticStr};
+
 /// A finding's stable reason.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    Hash,
-    strum::IntoStaticStr,
-    strum::EnumString,
-    strum::EnumIter,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr, EnumString, EnumIter)]
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 pub enum FindingReason {
     NoProviderResponse,
@@ -24,16 +16,31 @@ pub enum FindingReason {
     BackendsNotReady,
     BackendsInOtherNamespace,
     AddressChanged,
+    AddressUnavailable,
     NodeAddressUnstable,
+    PolicyDeferred,
+    Contested,
     FinalizerPending,
+    CreatePending,
     NamespaceKept,
     CannotInspect,
 }
 
-impl FindingReason {
-    pub fn finding(self, message: impl Into<String>, remedy: impl Into<String>) -> Finding {
-        Finding { reason: self, message: message.into(), remedy: remedy.into() }
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Severity {
+    Info,
+    Warning,
+    Error,
+}
+
+/// The links of the chain from credentials to backends, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Stage {
+    Credentials,
+    Namespace,
+    Service,
+    Address,
+    Backends,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -41,6 +48,29 @@ pub struct Finding {
     pub reason: FindingReason,
     pub message: String,
     pub remedy: String,
+    pub severity: Severity,
+    pub stage: Stage,
+}
+
+impl FindingReason {
+    /// A finding with this reason's usual severity and stage.
+    pub fn finding(self, message: impl Into<String>, remedy: impl Into<String>) -> Finding {
+        use FindingReason::*;
+        let (severity, stage) = match self {
+            NamespaceKept => (Severity::Warning, Stage::Namespace),
+            CreatePending => (Severity::Info, Stage::Service),
+            PolicyDeferred | Contested => (Severity::Warning, Stage::Service),
+            FinalizerPending => (Severity::Error, Stage::Service),
+            ProviderWorking => (Severity::Info, Stage::Address),
+            NodeAddressUnstable | CannotInspect => (Severity::Warning, Stage::Address),
+            NoProviderResponse | AddressPoolExhausted | NoNodes | ProviderError | NoAddress
+            | AddressChanged | AddressUnavailable => (Severity::Error, Stage::Address),
+            NoBackends | BackendsNotReady | BackendsInOtherNamespace => {
+                (Severity::Error, Stage::Backends)
+            }
+        };
+        Finding { reason: self, message: message.into(), remedy: remedy.into(), severity, stage }
+    }
 }
 
 #[cfg(test)]

@@ -88,8 +88,14 @@ pub fn service_name(name: &str) -> String {
         .chain(name.chars().map(|c| if c == '.' { '-' } else { c }))
         .take(52)
         .collect();
-    let hash = Sha256::digest(name).iter().take(5).fold(0, |sum, &byte| sum << 8 | u64::from(byte));
-    format!("{}-{hash:010x}", stem.trim_end_matches('-'))
+    format!("{}-{}", stem.trim_end_matches('-'), short_hash(name))
+}
+
+/// The first ten hex digits of the SHA-256. Stored formats depend on it.
+pub fn short_hash(bytes: impl AsRef<[u8]>) -> String {
+    let hash =
+        Sha256::digest(bytes).iter().take(5).fold(0, |sum, &byte| sum << 8 | u64::from(byte));
+    format!("{hash:010x}")
 }
 
 #[cfg(test)]

@@ -1,18 +1,57 @@
 //! The calls and their results, after validation.
 
-use std::time::Duration;
+use std::{hash::Hash, time::Duration};
 
-use super::{Address, Finding, Labels, LoadBalancer, Owner, Place, SecretRef, Spec, Target};
+use super::{
+    Address, CreateToken, Endpoint, Finding, InfraId, Labels, LoadBalancer, Owner, Place,
+    SecretRef, Spec, Target, Version,
+};
 
-#[derive(Clone, Debug, Hash)]
+#[derive(Clone, Debug, Default)]
 pub struct Ensure {
     pub target: Target,
     pub spec: Spec,
+    /// Filled in by the server, not by the caller.
+    pub imposed: Imposed,
     pub wait: Duration,
     /// Set when the caller asks to take over a Service without an owner.
     pub adopt: Option<ServiceMatch>,
     pub dry_run: bool,
     pub published: Option<Address>,
+    pub endpoint_in_use: Option<Endpoint>,
+    pub infra_id: Option<InfraId>,
+    pub create: Create,
+    pub not_older_than: Version,
+}
+
+impl Ensure {
+    /// The part that says what the Service is to be, without what differs from call to call.
+    pub fn desired(&self) -> impl Hash {
+        (
+            &self.target,
+            &self.spec,
+            &self.imposed,
+            &self.adopt,
+            &self.published,
+            &self.endpoint_in_use,
+        )
+    }
+}
+
+/// Whether an Ensure may make a missing Service.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Create {
+    #[default]
+    Always,
+    Never,
+    With(CreateToken),
+}
+
+/// What the operator's policy sets on a Service, over the caller's values.
+#[derive(Clone, Debug, Default, Hash)]
+pub struct Imposed {
+    pub labels: Labels,
+    pub annotations: Labels,
 }
 
 /// Recognizes a Service that an earlier manager made. An empty field matches any.
@@ -28,30 +67,58 @@ pub struct Ensured {
     pub outcome: EnsureOutcome,
     pub changed_fields: Vec<String>,
     pub warnings: Vec<String>,
+    pub create_token: Option<CreateToken>,
+    pub retry_after: Option<Duration>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum EnsureOutcome {
     Created,
     Updated,
+    #[default]
     Unchanged,
     Adopted,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Delete {
     pub target: Target,
     pub wait: Duration,
     pub keep_service: bool,
     pub empty_namespace_too: bool,
     pub adopt: Option<ServiceMatch>,
+    pub infra_id: Option<InfraId>,
+    pub dry_run: bool,
+    pub settle: Option<CreateToken>,
+    pub seen: Option<Version>,
 }
 
 #[derive(Debug)]
 pub struct Deleted {
     pub outcome: DeleteOutcome,
     pub findings: Vec<Finding>,
+    pub retry_after: Option<Duration>,
+    pub version: Version,
+}
+
+#[derive(Debug)]
+pub struct Prune {
+    pub owner: Owner,
+    pub namespace: Option<String>,
+    pub secret: Option<SecretRef>,
+    pub keep: Vec<String>,
+    pub infra_id: Option<InfraId>,
+    pub dry_run: bool,
+    pub settle: Option<CreateToken>,
+}
+
+#[derive(Debug)]
+pub struct Pruned {
+    pub outcome: DeleteOutcome,
+    pub names: Vec<String>,
+    pub findings: Vec<Finding>,
+    pub retry_after: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,12 +130,16 @@ pub enum DeleteOutcome {
     Released,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Get {
     pub target: Target,
     pub wait: Duration,
     pub explain: bool,
     pub published: Option<Address>,
+    pub endpoint_in_use: Option<Endpoint>,
+    pub allow_absent: bool,
+    pub infra_id: Option<InfraId>,
+    pub not_older_than: Version,
 }
 
 #[derive(Debug)]

@@ -22,6 +22,7 @@ pub struct Spec {
     pub source_ranges: Vec<IpNet>,
     pub traffic_policy: Option<TrafficPolicy>,
     pub ip_families: Vec<IpFamily>,
+    pub ip_family_policy: Option<IpFamilyPolicy>,
     pub client_ip_affinity: bool,
     pub advertise_host: Option<String>,
     pub vm_backends: Option<VmBackends>,
@@ -91,6 +92,15 @@ pub enum TrafficPolicy {
 pub enum IpFamily {
     IPv4,
     IPv6,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, Display, EnumString)]
+#[strum(ascii_case_insensitive)]
+#[expect(clippy::enum_variant_names, reason = "Kubernetes' names")]
+pub enum IpFamilyPolicy {
+    SingleStack,
+    PreferDualStack,
+    RequireDualStack,
 }
 
 impl IpFamily {

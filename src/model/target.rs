@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// The object in the management cluster that a load balancer belongs to.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Owner {
     pub kind: String,
     pub namespace: String,
@@ -39,7 +39,7 @@ impl fmt::Display for SecretRef {
 }
 
 /// A load balancer as a caller names it.
-#[derive(Clone, Debug, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Target {
     pub owner: Owner,
     pub name: String,

@@ -13,7 +13,7 @@ use super::{
     handlers::Handlers,
 };
 use crate::{
-    infra::Session,
+    infra::{Session, Watcher},
     model::{Error, FindingReason, LoadBalancer, Reason, Result, SecretRef, State, Target},
 };
 
@@ -60,6 +60,31 @@ impl<'a> Call<'a> {
         self.open(verb, Some(&target.owner.namespace), target.secret.as_ref()).await
     }
 
+    /// When a `wait` from the call's start ends. That is early enough for the reply to arrive.
+    fn end_of(&self, wait: Duration) -> Instant {
+        let left = self
+            .timeout
+            .map(|timeout| timeout.saturating_sub((timeout / 5).min(Duration::from_secs(1))));
+        self.started + left.map_or(wait, |left| left.min(wait))
+    }
+
+    /// A call that waits counts as a stream, and no longer as a call in flight.
+    fn begin_wait(&mut self) -> Result<OwnedSemaphorePermit> {
+        let stream = self.handlers.admit_stream()?;
+        self.permits = (None, None);
+        Ok(stream)
+    }
+
+    /// Sleeps for `pause` if that fits in `wait`, and says whether it did.
+    pub async fn pause(&mut self, pause: Duration, wait: Duration) -> Result<bool> {
+        let until = Instant::now() + pause;
+        if until > self.end_of(wait) {
+            return Ok(false);
+        }
+        let _stream = self.begin_wait()?;
+        Ok(self.handlers.stop.run_until_cancelled(sleep_until(until)).await.is_some())
+    }
+
     /// Follows `balancer` while it stays in its state, for at most `wait` from the call's start.
     pub async fn wait_while(
         &mut self,
@@ -68,17 +93,13 @@ impl<'a> Call<'a> {
         mut balancer: LoadBalancer,
         wait: Duration,
     ) -> Result<LoadBalancer> {
-        // Early enough for the reply to arrive.
-        let left = self
-            .timeout
-            .map(|timeout| timeout.saturating_sub((timeout / 5).min(Duration::from_secs(1))));
-        let end = self.started + left.map_or(wait, |left| left.min(wait));
-        let _stream = self.handlers.admit_stream()?;
-        self.permits = (None, None);
-        let (mut watcher, state) = (session.watch(target.clone())?, balancer.state);
+        let end = self.end_of(wait);
+        let _stream = self.begin_wait()?;
+        let mut watcher = Watcher::new(session, target.clone())?;
+        let state = balancer.state;
         loop {
             match watcher.look().await {
-                Ok((now, _)) => balancer = now,
+                Ok(now) => balancer = LoadBalancer { infra_id: balancer.infra_id, ..now },
                 Err(error) if error.reason == Reason::InfraForbidden => {
                     let message = format!("infralb cannot wait for a change: {error}");
                     balancer.findings.push(FindingReason::CannotInspect.finding(

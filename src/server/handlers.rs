@@ -1,7 +1,8 @@
-//! The five calls: parse, authorize, call, convert.
+//! The calls: parse, authorize, call, convert.
 
 use std::sync::Arc;
 
+use k8s_openapi::jiff::Timestamp;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
@@ -13,8 +14,11 @@ use super::{
 };
 use crate::{
     api::v1::{self, load_balancer_service_server::LoadBalancerService},
-    infra::{ClusterRegistry, Session},
-    model::{Delete, Ensure, Error, Get, List, Reason, Result, State, Target},
+    infra::{self, ClusterRegistry, Session, Watcher},
+    model::{
+        CreateToken, Delete, DeleteOutcome, Ensure, Error, Get, List, Prune, Reason, Result, State,
+        Target,
+    },
 };
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -76,15 +80,31 @@ impl LoadBalancerService for Handlers {
             call.caller.require(Verb::Adopt, &request.target.owner.namespace).await?;
         }
         let session = call.open_for(Verb::Delete, &request.target).await?;
-        let (mut deleted, held) = session.delete(request.clone(), &call.caller.name).await?;
-        if let Some(held) = held.filter(|_| !request.wait.is_zero()) {
+        let is_unsettled =
+            request.settle.is_some_and(|token| token.unsettled_for(Timestamp::now()).is_some());
+        let (mut deleted, held) =
+            infra::delete(&session, request.clone(), &call.caller.name).await?;
+        if request.wait.is_zero() || request.dry_run {
+            return Ok(Response::new(deleted.into()));
+        }
+        if let Some(held) = held {
             let now = call.wait_while(&session, &request.target, held, request.wait).await?;
+            deleted.version = now.version;
             if now.state == State::Deleting {
                 deleted.findings = now.findings;
+            } else if is_unsettled {
+                deleted = infra::delete(&session, request.clone(), &call.caller.name).await?.0;
             } else {
                 // The Service is gone, and perhaps made again, so only its namespace is left to do.
-                deleted = session.finish_delete(&request, &call.caller.name).await?;
+                deleted.outcome = DeleteOutcome::Deleted;
+                deleted.findings =
+                    infra::finish_delete(&session, &request, &call.caller.name).await?;
             }
+        }
+        if let Some(pause) = deleted.retry_after
+            && call.pause(pause, request.wait).await?
+        {
+            deleted = infra::delete(&session, request, &call.caller.name).await?.0;
         }
         Ok(Response::new(deleted.into()))
     }
@@ -95,17 +115,21 @@ impl LoadBalancerService for Handlers {
     ) -> Reply<v1::GetEndpointResponse> {
         let (mut call, request): (_, Get) = Call::parse(self, request)?;
         let session = call.open_for(Verb::Get, &request.target).await?;
-        let mut balancer = session.get(&request).await?;
+        let mut balancer = infra::get(&session, &request).await?;
         require_visible(&call.caller, &session, &request.target, &balancer).await?;
         if balancer.state == State::Pending && !request.wait.is_zero() {
             balancer =
                 call.await_address(&session, &request.target, balancer, request.wait).await?;
-            if request.explain || request.published.is_some() {
-                balancer = Box::pin(session.get(&request)).await?;
+            if request.explain || request.published.is_some() || request.endpoint_in_use.is_some() {
+                balancer = Box::pin(infra::get(&session, &request)).await?;
                 require_visible(&call.caller, &session, &request.target, &balancer).await?;
             }
         }
-        Ok(Response::new(v1::GetEndpointResponse { load_balancer: Some(balancer.into()) }))
+        let token = request.allow_absent.then(|| CreateToken::issue(Timestamp::now()).to_string());
+        Ok(Response::new(v1::GetEndpointResponse {
+            load_balancer: Some(balancer.into()),
+            create_token: token.unwrap_or_default(),
+        }))
     }
 
     type WatchEndpointStream = Updates;
@@ -113,7 +137,9 @@ impl LoadBalancerService for Handlers {
     async fn watch_endpoint(&self, request: Request<v1::WatchEndpointRequest>) -> Reply<Updates> {
         let (mut call, target): (_, Target) = Call::parse(self, request)?;
         let session = call.open_for(Verb::Watch, &target).await?;
-        Ok(Response::new(stream::open(self, call.caller.clone(), session.watch(target)?).await?))
+        Ok(Response::new(
+            stream::open(self, call.caller.clone(), Watcher::new(&session, target)?).await?,
+        ))
     }
 
     async fn list_load_balancers(
@@ -124,7 +150,18 @@ impl LoadBalancerService for Handlers {
         let session = call
             .open(Verb::List, request.owner.namespace.as_deref(), request.secret.as_ref())
             .await?;
-        Ok(Response::new(session.list(&request).await?.into()))
+        Ok(Response::new(infra::list(&session, &request).await?.into()))
+    }
+
+    async fn prune_load_balancers(
+        &self,
+        request: Request<v1::PruneLoadBalancersRequest>,
+    ) -> Reply<v1::PruneLoadBalancersResponse> {
+        let (mut call, request): (_, Prune) = Call::parse(self, request)?;
+        let session = call
+            .open(Verb::Delete, Some(&request.owner.namespace), request.secret.as_ref())
+            .await?;
+        Ok(Response::new(infra::prune(&session, &request, &call.caller.name).await?.into()))
     }
 }
 
@@ -133,7 +170,7 @@ async fn ensure(
     session: &Session,
     request: &Arc<Ensure>,
 ) -> Result<crate::model::Ensured> {
-    match session.ensure(request, &call.caller.name).await {
+    match infra::ensure(session, request, &call.caller.name).await {
         Err(taken) if taken.reason == Reason::NameTaken && session.is_borrowed() => {
             Err(Box::pin(redact(call, session, &request.target, taken)).await)
         }
@@ -143,14 +180,9 @@ async fn ensure(
 
 /// Keeps the holder's name out of `taken` unless the caller could read it anyway.
 async fn redact(call: &Call<'_>, session: &Session, target: &Target, taken: Error) -> Error {
-    let request = Get {
-        target: target.clone(),
-        wait: std::time::Duration::ZERO,
-        explain: false,
-        published: None,
-    };
+    let request = Get { target: target.clone(), ..Get::default() };
     let visible = async {
-        require_visible(&call.caller, session, target, &session.get(&request).await?).await
+        require_visible(&call.caller, session, target, &infra::get(session, &request).await?).await
     };
     match visible.await {
         Ok(()) => taken,

@@ -78,12 +78,13 @@ pub struct Observe;
 
 impl Step for Observe {
     async fn run(self, request: Request, mut next: impl Next) -> Outcome {
-        const METHODS: [&str; 5] = [
+        const METHODS: [&str; 6] = [
             "EnsureLoadBalancer",
             "DeleteLoadBalancer",
             "GetEndpoint",
             "WatchEndpoint",
             "ListLoadBalancers",
+            "PruneLoadBalancers",
         ];
         let method = METHODS
             .into_iter()

@@ -46,7 +46,7 @@ pub async fn open(handlers: &Handlers, caller: Arc<Caller>, watcher: Watcher) ->
         sent: None,
     });
     METRICS.streams.inc();
-    let first = stream.news().await?.map(Ok);
+    let first = stream.update().await?.map(Ok);
     let rest = futures::stream::unfold(Some(stream), async |stream| {
         let mut stream = stream?;
         let next = stream.next().await;
@@ -67,23 +67,26 @@ impl Stream {
                 Some(()) = OptionFuture::from(self.authenticator.period().map(sleep)) => {}
                 () = self.stop.cancelled() => return Err(Reason::WatchEnded.error("the server is shutting down. Call again.")),
             }
-            if let Some(balancer) = Box::pin(self.news()).await? {
+            if let Some(balancer) = Box::pin(self.update()).await? {
                 return Ok(balancer);
             }
         }
     }
 
     /// The state, unless it is the one that was sent last.
-    async fn news(&mut self) -> Result<Option<Box<LoadBalancer>>> {
+    async fn update(&mut self) -> Result<Option<Box<LoadBalancer>>> {
         self.caller = self.authenticator.again(&self.caller).await?;
         self.caller.require(Verb::Watch, &self.watcher.target().owner.namespace).await?;
-        let state = self.watcher.look().await?;
-        require_visible(&self.caller, self.watcher.session(), self.watcher.target(), &state.0)
+        let mut balancer = Box::new(self.watcher.look().await?);
+        require_visible(&self.caller, self.watcher.session(), self.watcher.target(), &balancer)
             .await?;
+        // The version also moves with repeated Events and with other objects, which is no change.
+        let version = std::mem::take(&mut balancer.version);
         let mut hasher = DefaultHasher::new();
-        state.hash(&mut hasher);
+        (&balancer, version.incarnation.map(|_| version.service)).hash(&mut hasher);
+        balancer.version = version;
         let hash = Some(hasher.finish());
-        Ok((std::mem::replace(&mut self.sent, hash) != hash).then(|| Box::new(state.0)))
+        Ok((std::mem::replace(&mut self.sent, hash) != hash).then_some(balancer))
     }
 }
 

@@ -1,116 +1,194 @@
 //! Delete: always from a fresh read, since a caller forgets the load balancer on this answer.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use serde::de::IgnoredAny;
+use k8s_openapi::jiff::Timestamp;
 
 use super::{ATTEMPTS, to_the_end};
 use crate::{
-    infra::{Session, namespace, plan, service::Service},
+    infra::{
+        Session,
+        cluster::{Found, Read, key},
+        namespace, ownership,
+        service::Service,
+    },
     k8s::{Kind, Mode},
-    model::{Delete, DeleteOutcome, Deleted, LoadBalancer, Place, Reason, Result},
+    model::{
+        CreateToken, Delete, DeleteOutcome, Deleted, Finding, FindingReason, LoadBalancer, Place,
+        Reason, Result, Version,
+    },
 };
 
-impl Session {
-    /// Also returns the load balancer while finalizers hold it. `caller` is for the log.
-    pub async fn delete(
-        &self,
-        request: Delete,
-        caller: &Arc<str>,
-    ) -> Result<(Deleted, Option<LoadBalancer>)> {
-        let (session, place, caller) = (self.clone(), self.place(&request.target)?, caller.clone());
-        to_the_end(Box::pin(async move {
-            let _lock = session.cluster.lock(&place).await;
-            let mut attempt = 1;
-            loop {
-                match session.delete_once(&request, &place, &caller).await {
-                    Err(error) if error.reason == Reason::Conflict && attempt < ATTEMPTS => {
-                        attempt += 1;
-                    }
-                    result => return result.map_err(|error| error.at(&place)),
+/// Also returns the load balancer while finalizers hold it. `caller` is for the log.
+pub async fn delete(
+    session: &Session,
+    request: Delete,
+    caller: &Arc<str>,
+) -> Result<(Deleted, Option<LoadBalancer>)> {
+    let place = session.place(&request.target)?;
+    let session = session.clone();
+    let caller = caller.clone();
+    to_the_end(Box::pin(async move {
+        let _lock = session.cluster.lock(&place).await;
+        let mut attempt = 1;
+        loop {
+            match delete_once(&session, &request, &caller).await {
+                Err(error) if error.reason == Reason::Conflict && attempt < ATTEMPTS => {
+                    attempt += 1
                 }
-            }
-        }))
-        .await
-    }
-
-    async fn delete_once(
-        &self,
-        request: &Delete,
-        place: &Place,
-        caller: &str,
-    ) -> Result<(Deleted, Option<LoadBalancer>)> {
-        let owner = &request.target.owner;
-        let log = |what: &str| tracing::info!(caller, %owner, namespace = place.namespace, service = place.service, "{what}");
-        let adoptable = |service: &Service| {
-            !request.keep_service
-                && request.adopt.as_ref().is_some_and(|wanted| service.is_adoptable(wanted))
-        };
-        let path = Kind::SERVICE.one(&place.namespace, &place.service);
-        let failed = |verb, failure| self.cluster.attempt(verb, "services", place).failed(&failure);
-
-        let outcome = match self.cluster.read_service(place).await? {
-            None => DeleteOutcome::Absent,
-            Some(service) if !service.is_owned_by(owner) && !adoptable(&service) => {
-                DeleteOutcome::NotOwned
-            }
-            Some(service) if request.keep_service => {
-                namespace::may_write(place)?;
-                let released = self
-                    .cluster
-                    .api
-                    .patch(&path, &service.meta, plan::release(&service), Mode::Store)
-                    .await;
-                self.cluster
-                    .remember(released.map_err(|failure| failed("`patch`", failure))?.object);
-                log("released the Service");
-                DeleteOutcome::Released
-            }
-            Some(service) if service.meta.is_deleting() => {
-                return Ok(self.deleting(&service).await);
-            }
-            Some(service) => {
-                namespace::may_write(place)?;
-                self.cluster
-                    .api
-                    .delete::<IgnoredAny>(&path, &service.meta)
-                    .await
-                    .map_err(|failure| failed("`delete`", failure))?;
-                log("deleted the Service");
-                if !service.meta.finalizers.is_empty()
-                    && let Some(held) = self
-                        .cluster
-                        .read_service(place)
-                        .await?
-                        .filter(|held| held.meta.uid == service.meta.uid)
-                {
-                    return Ok(self.deleting(&held).await);
-                }
-                self.cluster.services.each(&place.namespace, |cache| cache.deleted(&service));
-                DeleteOutcome::Deleted
-            }
-        };
-        Ok((Deleted { outcome, ..self.finish_delete(request, caller).await? }, None))
-    }
-
-    /// What follows once the Service is gone.
-    pub async fn finish_delete(&self, request: &Delete, caller: &str) -> Result<Deleted> {
-        let (owner, place, mut findings) =
-            (&request.target.owner, self.place(&request.target)?, Vec::new());
-        if request.empty_namespace_too {
-            match self.delete_namespace(&place, owner).await? {
-                Ok(true) => {
-                    tracing::info!(caller, %owner, namespace = place.namespace, "deleted the namespace");
-                }
-                Ok(false) => {}
-                Err(kept) => findings.push(kept),
+                result => return result.map_err(|error| error.at(&place)),
             }
         }
-        Ok(Deleted { outcome: DeleteOutcome::Deleted, findings })
-    }
+    }))
+    .await
+}
 
-    async fn deleting(&self, service: &Service) -> (Deleted, Option<LoadBalancer>) {
-        let held = self.cluster.describe(service, None).await;
-        (Deleted { outcome: DeleteOutcome::Deleting, findings: held.findings.clone() }, Some(held))
+async fn delete_once(
+    session: &Session,
+    request: &Delete,
+    caller: &str,
+) -> Result<(Deleted, Option<LoadBalancer>)> {
+    // Before the read, which is final only if no create can follow it.
+    let unsettled = unsettled(request.settle);
+    let adopts = |service: &Service| {
+        !request.keep_service
+            && request.adopt.as_ref().is_some_and(|wanted| service.is_adoptable(wanted))
+    };
+    let Found { place, service, mut as_of } =
+        session.locate(&request.target, Read::Fresh, adopts).await?;
+    let outcome = match service {
+        Some(service) if service.is_owned_by(&request.target.owner) || adopts(&service) => {
+            if request.seen.is_some_and(|seen| seen.incarnation != Some(service.incarnation())) {
+                return Err(Reason::Conflict.error(format!(
+                    "{place} has been made since seen_version, so it was left alone. Read it, and call again if it is to go."
+                )));
+            }
+            namespace::may_write(&place)?;
+            if !request.dry_run {
+                as_of = service.meta.resource_version.0 + 1;
+            }
+            if request.keep_service {
+                release(session, request, &service, caller).await?;
+                DeleteOutcome::Released
+            } else if let Some(held) = remove(session, request, service, caller).await? {
+                let held = session.describe(&held, None, Version::default()).await;
+                let findings = held.findings.clone();
+                let deleting = Deleted {
+                    outcome: DeleteOutcome::Deleting,
+                    findings,
+                    retry_after: None,
+                    version: held.version,
+                };
+                return Ok((deleting, Some(held)));
+            } else {
+                DeleteOutcome::Deleted
+            }
+        }
+        others => {
+            session.cluster.require_same(request.infra_id.as_ref(), &place).await?;
+            if others.is_some() { DeleteOutcome::NotOwned } else { DeleteOutcome::Absent }
+        }
+    };
+    let version = Version { service: as_of, ..Version::default() };
+    let deleted = match unsettled {
+        Some((finding, left)) => Deleted {
+            outcome: DeleteOutcome::Deleting,
+            findings: vec![finding],
+            retry_after: Some(left),
+            version,
+        },
+        None => Deleted {
+            outcome,
+            findings: finish_delete(session, request, caller).await?,
+            retry_after: None,
+            version,
+        },
+    };
+    Ok((deleted, None))
+}
+
+/// Says for how much longer an Ensure with `token` could still make a Service.
+pub(super) fn unsettled(token: Option<CreateToken>) -> Option<(Finding, Duration)> {
+    let left = token?.unsettled_for(Timestamp::now())?;
+    let finding = FindingReason::CreatePending.finding(
+        "An earlier call got no answer, and could still make a Service.",
+        "Wait: this passes by itself within half a minute.",
+    );
+    Some((finding, left))
+}
+
+async fn release(
+    session: &Session,
+    request: &Delete,
+    service: &Service,
+    caller: &str,
+) -> Result<()> {
+    let cluster = &session.cluster;
+    let place = service.place();
+    let path = Kind::SERVICE.one(&place.namespace, &place.service);
+    let released = cluster
+        .api
+        .patch(&path, &service.meta, ownership::release(service), Mode::of(request.dry_run))
+        .await;
+    let released = released
+        .map_err(|failure| cluster.attempt("`patch`", "services", &place).failed(&failure))?;
+    if !request.dry_run {
+        cluster.remember(released.object);
+        log(request, &place, caller, "released the Service");
     }
+    Ok(())
+}
+
+/// Returns the Service if finalizers hold it.
+async fn remove(
+    session: &Session,
+    request: &Delete,
+    service: Arc<Service>,
+    caller: &str,
+) -> Result<Option<Arc<Service>>> {
+    if service.meta.is_deleting() {
+        return Ok(Some(service));
+    }
+    let cluster = &session.cluster;
+    let place = service.place();
+    let path = Kind::SERVICE.one(&place.namespace, &place.service);
+    let deleted = cluster.api.delete(&path, &service.meta, Mode::of(request.dry_run)).await;
+    deleted.map_err(|failure| cluster.attempt("`delete`", "services", &place).failed(&failure))?;
+    if request.dry_run {
+        return Ok(None);
+    }
+    log(request, &place, caller, "deleted the Service");
+    cluster.contests.lock().forget(&key(&place));
+    if !service.meta.finalizers.is_empty()
+        && let Some(held) = cluster.read_service(&place).await?
+        && held.meta.uid == service.meta.uid
+    {
+        return Ok(Some(held));
+    }
+    cluster.services.each(&place.namespace, |cache| cache.deleted(&service));
+    Ok(None)
+}
+
+/// What follows once the Service is gone.
+pub async fn finish_delete(
+    session: &Session,
+    request: &Delete,
+    caller: &str,
+) -> Result<Vec<Finding>> {
+    if !request.empty_namespace_too {
+        return Ok(Vec::new());
+    }
+    let place = session.place(&request.target)?;
+    match namespace::delete(session, &place, &request.target.owner, Mode::of(request.dry_run))
+        .await?
+    {
+        Ok(true) if !request.dry_run => log(request, &place, caller, "deleted the namespace"),
+        Ok(_) => {}
+        Err(kept) => return Ok(vec![kept]),
+    }
+    Ok(Vec::new())
+}
+
+fn log(request: &Delete, Place { namespace, service }: &Place, caller: &str, what: &str) {
+    tracing::info!(caller, owner = %request.target.owner, namespace, service, "{what}");
 }

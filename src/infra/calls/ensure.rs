@@ -1,242 +1,263 @@
 //! Ensure: plan from the cache, write with a precondition, and plan again after a lost race.
 
-use std::{sync::Arc, time::Duration};
-
-use serde_json::Value;
-use tokio::time::sleep;
-use tokio_util::sync::CancellationToken;
-
-use super::{ATTEMPTS, to_the_end};
-use crate::{
-    infra::{
-        Session, describe, namespace,
-        plan::{Plan, is_satisfied, plan},
-        service::Service,
-    },
-    k8s::{Failure, Kind, Mode, Written},
-    model::{Ensure, EnsureOutcome, Ensured, Place, Reason, Result},
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
+    time::Duration,
 };
 
-/// The pauses, in milliseconds, before a published address counts as taken by another.
-const RELEASE: [u64; 5] = [20, 80, 300, 600, 1_000];
+use k8s_openapi::jiff::Timestamp;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
-/// What the writing part of an Ensure did.
-struct Done {
-    /// `None` in a dry run of a creation.
-    service: Option<Arc<Service>>,
-    outcome: EnsureOutcome,
-    changed: Vec<String>,
-    warnings: Vec<String>,
+use super::{ATTEMPTS, create::create, slice_sync, to_the_end};
+use crate::{
+    infra::{
+        Session,
+        cluster::{Found, Read, key},
+        contest::{self, Write},
+        describe, namespace,
+        plan::{self, Facts},
+        policy, pools,
+        render::Patch,
+        service::Service,
+    },
+    k8s::{Kind, Mode, Written},
+    model::{Create, CreateToken, Ensure, EnsureOutcome, Ensured, Place, Reason, Result},
+};
+
+/// One Ensure on its way through the writing part.
+pub(super) struct Call {
+    pub session: Session,
+    pub request: Arc<Ensure>,
+    /// See [`plan::request_hash`].
+    pub hash: u64,
+    /// For the log.
+    pub caller: Arc<str>,
+    /// Cancelled when the caller has left.
+    pub left: CancellationToken,
 }
 
-impl Done {
-    fn new(service: Option<Arc<Service>>, outcome: EnsureOutcome) -> Self {
-        Self { service, outcome, changed: Vec::new(), warnings: Vec::new() }
-    }
+/// What the writing part did.
+#[derive(Default)]
+pub(super) struct Done {
+    /// `None` where the Service is missing still.
+    pub service: Option<Arc<Service>>,
+    pub outcome: EnsureOutcome,
+    pub changed: Vec<String>,
+    pub warnings: Vec<String>,
+    pub retry_after: Option<Duration>,
 }
 
-impl Session {
-    /// The request as the operator's policy would have it.
-    pub fn apply_policy(&self, mut request: Ensure) -> Result<Arc<Ensure>> {
-        self.registry.settings.policy.apply(&mut request.spec, &request.target.owner.namespace)?;
-        Ok(Arc::new(request))
-    }
-
-    /// Takes a request from [`Self::apply_policy`]. `caller` is for the log.
-    pub async fn ensure(&self, request: &Arc<Ensure>, caller: &Arc<str>) -> Result<Ensured> {
-        let place = self.place(&request.target)?;
-        namespace::may_write(&place)?;
-        let cached = self.cluster.service(&place).await?;
-        let done = if cached.as_ref().is_some_and(|cached| is_satisfied(request, &place, cached)) {
-            Done::new(cached, EnsureOutcome::Unchanged)
+/// Takes a request from [`Session::apply_policy`].
+pub async fn ensure(
+    session: &Session,
+    request: &Arc<Ensure>,
+    caller: &Arc<str>,
+) -> Result<Ensured> {
+    namespace::may_write(&session.place(&request.target)?)?;
+    let found =
+        locate(session, request, Read::NotOlderThan(request.not_older_than.service)).await?;
+    let request = &with_published(session, request, &found).await;
+    let hash = plan::request_hash(request);
+    let place = found.place.clone();
+    let as_of = found.as_of;
+    // Most Ensures are repeats, so a Service remembers the request that it satisfies.
+    let done =
+        if found.service.as_ref().is_some_and(|service| service.satisfies.get() == Some(&hash)) {
+            Done { service: found.service, ..Done::default() }
         } else {
-            let (session, request, place, caller) =
-                (self.clone(), request.clone(), place.clone(), caller.clone());
             let left = CancellationToken::new();
             let _waiting = left.clone().drop_guard();
-            to_the_end(Box::pin(async move {
-                session
-                    .converge(&request, &place, cached, &caller, &left)
-                    .await
-                    .map_err(|error| error.at(&place))
-            }))
-            .await?
+            let call = Call {
+                session: session.clone(),
+                request: request.clone(),
+                hash,
+                caller: caller.clone(),
+                left,
+            };
+            to_the_end(Box::pin(async move { call.converge(found).await }))
+                .await
+                .map_err(|error| error.at(&place))?
         };
-        let balancer = match &done.service {
-            Some(service) => {
-                if request.spec.vm_backends.is_some()
-                    && !request.dry_run
-                    && service.is_owned_by(&request.target.owner)
-                {
-                    Box::pin(self.keep_slices(&request.target, service)).await?;
-                }
-                self.present(&request.target, service, request.published.as_ref()).await
-            }
-            None => describe::absent(&request.target, &place),
-        };
-        Ok(Ensured {
-            balancer,
-            outcome: done.outcome,
-            changed_fields: done.changed,
-            warnings: done.warnings,
-        })
-    }
 
-    async fn converge(
-        &self,
-        request: &Ensure,
-        place: &Place,
-        mut current: Option<Arc<Service>>,
-        caller: &str,
-        left: &CancellationToken,
-    ) -> Result<Done> {
-        let _lock = self.cluster.lock(place).await;
+    let mut ensured = Ensured {
+        balancer: match &done.service {
+            Some(service) => {
+                session.describe(service, request.published.as_ref(), request.not_older_than).await
+            }
+            None => describe::absent(&request.target, &place, as_of),
+        },
+        outcome: done.outcome,
+        changed_fields: done.changed,
+        warnings: done.warnings,
+        create_token: None,
+        retry_after: done.retry_after,
+    };
+    let Some(service) = &done.service else {
+        if !matches!(request.create, Create::Always) {
+            ensured.create_token = Some(CreateToken::issue(Timestamp::now()));
+        }
+        return Ok(ensured);
+    };
+    let balancer = &mut ensured.balancer;
+    balancer.secret.clone_from(&request.target.secret);
+    balancer.infra_id = Some(session.infra_id(request.infra_id.as_ref()).await);
+    if !service.is_owned_by(&request.target.owner) {
+        // A dry run of a take-over.
+        balancer.findings.extend(policy::deferred(service, &request.imposed));
+    } else if service.has_own_slices() && !request.dry_run {
+        Box::pin(slice_sync::start(session, &request.target, service)).await?;
+    }
+    if let Some((finding, left)) =
+        contest::finding(&session.cluster.contests.lock(), service, hash, Instant::now())
+    {
+        balancer.findings.push(finding);
+        ensured.retry_after.get_or_insert(left);
+    }
+    Ok(ensured)
+}
+
+async fn locate(session: &Session, request: &Ensure, read: Read) -> Result<Found> {
+    let adopts = |service: &Service| {
+        request.adopt.as_ref().is_some_and(|wanted| service.is_adoptable(wanted))
+    };
+    session.locate(&request.target, read, adopts).await
+}
+
+/// The request with the address that its endpoint names as the published one.
+async fn with_published(session: &Session, request: &Arc<Ensure>, found: &Found) -> Arc<Ensure> {
+    if let (None, Some(endpoint), Some(service)) =
+        (&request.published, &request.endpoint_in_use, &found.service)
+        && let Some(address) = Box::pin(session.match_endpoint(service, endpoint)).await
+    {
+        return Arc::new(Ensure { published: Some(address), ..Ensure::clone(request) });
+    }
+    request.clone()
+}
+
+impl Call {
+    async fn converge(&self, mut found: Found) -> Result<Done> {
+        let _lock = self.session.cluster.lock(&found.place).await;
         let mut attempt = 1;
         loop {
-            // It may have deleted the Service through another replica by now.
-            if left.is_cancelled() {
-                return Err(Reason::Conflict.error("the caller has left"));
-            }
-            let (planned, cached) =
-                (plan(request, place, current.as_deref()), attempt == 1 && current.is_some());
-            // A refusal that rests on the cache is checked against the API server.
-            let (retry, result) = match planned {
-                Ok(plan) => {
-                    let result = self.carry_out(request, place, current, plan, caller).await;
-                    (
-                        result.as_ref().is_err_and(|error| error.reason == Reason::Conflict)
-                            && attempt < ATTEMPTS,
-                        result,
-                    )
-                }
-                Err(error) => (cached, Err(error)),
-            };
-            if !retry {
-                return result.inspect(|done| {
-                    if done.outcome != EnsureOutcome::Unchanged && !request.dry_run {
-                        let (owner, changed) = (&request.target.owner, done.changed.join(","));
-                        tracing::info!(caller, %owner, namespace = place.namespace, service = place.service, changed, "{} the Service", done.outcome);
+            self.require_caller()?;
+            let place = &found.place;
+            match self.attempt(&found).await {
+                Ok(done) => {
+                    if done.outcome != EnsureOutcome::Unchanged && !self.request.dry_run {
+                        let Place { namespace, service } = place;
+                        let caller = &*self.caller;
+                        let owner = &self.request.target.owner;
+                        let changed = done.changed.join(",");
+                        tracing::info!(caller, %owner, namespace, service, changed, "{} the Service", done.outcome);
                     }
-                });
+                    return Ok(done);
+                }
+                Err(error) if error.reason == Reason::Conflict && attempt < ATTEMPTS => {}
+                // A refusal that rests on the cache is checked against the API server.
+                Err(error) if attempt == 1 && rests_on_cache(error.reason) => {}
+                Err(error) => return Err(error),
             }
             attempt += 1;
-            current = self.cluster.read_service(place).await?;
+            found = locate(&self.session, &self.request, Read::Fresh).await?;
         }
     }
 
-    async fn carry_out(
-        &self,
-        request: &Ensure,
-        place: &Place,
-        current: Option<Arc<Service>>,
-        plan: Plan,
-        caller: &str,
-    ) -> Result<Done> {
-        let mode = if request.dry_run { Mode::DryRun } else { Mode::Store };
-        match (plan, current) {
-            (Plan::Create { wished, plain }, _) => {
-                self.create(request, place, &wished, plain.as_ref(), mode, caller).await
-            }
-            (Plan::Update { patch, changed, adopts }, Some(current)) => {
-                if current.vm_backends().is_some()
-                    && request.spec.vm_backends.is_none()
-                    && mode == Mode::Store
-                {
-                    // First, since afterwards nothing would record that there are slices to remove.
-                    self.remove_slices(&current).await?;
-                }
-                let written = self
-                    .cluster
-                    .api
-                    .patch(
-                        &Kind::SERVICE.one(&place.namespace, &place.service),
-                        &current.meta,
-                        patch,
-                        mode,
-                    )
-                    .await;
-                let Written::<Service> { object, warnings } = written.map_err(|failure| {
-                    self.cluster.attempt("`patch`", "services", place).failed(&failure)
-                })?;
-                // An admission webhook can undo the whole patch.
-                if mode == Mode::Store
-                    && object.meta.resource_version == current.meta.resource_version
-                {
-                    return Ok(Done {
-                        warnings,
-                        ..Done::new(Some(current), EnsureOutcome::Unchanged)
-                    });
-                }
-                let service =
-                    Some(if mode == Mode::Store { self.cluster.remember(object) } else { current });
-                Ok(Done {
-                    service,
-                    outcome: if adopts { EnsureOutcome::Adopted } else { EnsureOutcome::Updated },
-                    changed,
-                    warnings,
-                })
-            }
-            (_, current) => Ok(Done::new(current, EnsureOutcome::Unchanged)),
+    /// A caller that has left may have deleted the Service through another replica by now.
+    pub fn require_caller(&self) -> Result<()> {
+        if self.left.is_cancelled() {
+            Err(Reason::Conflict.error("the caller has left"))
+        } else {
+            Ok(())
         }
     }
 
-    async fn create(
-        &self,
-        request: &Ensure,
-        place: &Place,
-        wished: &Value,
-        plain: Option<&Value>,
-        mode: Mode,
-        caller: &str,
-    ) -> Result<Done> {
-        let path = Kind::SERVICE.all(&place.namespace);
-        let mut result = self.cluster.api.create(&path, wished, mode).await;
-        if matches!(&result, Err(Failure::Refused(status)) if status.code == 404 && status.details.kind == "namespaces")
-        {
-            self.create_namespace(place, &request.target.owner, mode, caller).await?;
-            if mode == Mode::DryRun {
-                let warning = format!(
-                    "namespace {:?} would be created; until it is, the infra cluster cannot check the Service",
-                    place.namespace
-                );
-                return Ok(Done {
-                    warnings: vec![warning],
-                    ..Done::new(None, EnsureOutcome::Created)
-                });
-            }
-            result = self.cluster.api.create(&path, wished, mode).await;
+    async fn attempt(&self, Found { place, service, .. }: &Found) -> Result<Done> {
+        let request = &self.request;
+        if !service.as_ref().is_some_and(|service| service.is_owned_by(&request.target.owner)) {
+            self.session.cluster.require_same(request.infra_id.as_ref(), place).await?;
         }
-        // Kubernetes frees a deleted Service's addresses only after its deletion shows.
-        for pause in RELEASE.into_iter().filter(|_| request.published.is_some()) {
-            if !result
-                .as_ref()
-                .is_err_and(|failure| failure.to_string().contains("already allocated"))
-            {
-                break;
+        let Some(current) = service else { return create(self, place).await };
+        let update = plan::update(request, place, current, &self.facts(place, current).await?)?;
+        let mut done = Done { service: Some(current.clone()), ..Done::default() };
+        match update.write {
+            Some((next, patch)) => done = self.patch(place, current, &next, patch).await?,
+            None if update.refusal.is_none() && update.retry_after.is_none() => {
+                current.satisfies.get_or_init(|| self.hash);
             }
-            sleep(Duration::from_millis(pause)).await;
-            result = self.cluster.api.create(&path, wished, mode).await;
+            None => {}
         }
-        let mut warnings = Vec::new();
-        if let Err(failure) = &result
-            && failure.code() == Some(422)
-        {
-            // Addresses are allocated before the name is checked, so a lost race can look like this.
-            if self.cluster.read_service(place).await?.is_some() {
-                return Err(Reason::Conflict
-                    .error(format!("{place} keeps being made and deleted by others. Try again.")));
-            }
-            if let Some(plain) = plain {
-                warnings
-                    .push(format!("the preferred address or node port was refused ({failure})"));
-                result = self.cluster.api.create(&path, plain, mode).await;
-            }
+        done.retry_after = done.retry_after.or(update.retry_after);
+        match update.refusal {
+            Some(refusal) => Err(crate::model::Error { retry_after: done.retry_after, ..refusal }),
+            None => Ok(done),
         }
-        let written = result.map_err(|failure| {
-            self.cluster.attempt("`create`", "services", place).failed(&failure)
-        })?;
-        warnings.extend(written.warnings);
-        let service = (mode == Mode::Store).then(|| self.cluster.remember(written.object));
-        Ok(Done { warnings, ..Done::new(service, EnsureOutcome::Created) })
     }
+
+    async fn facts(&self, place: &Place, current: &Service) -> Result<Facts> {
+        let cluster = &self.session.cluster;
+        let mut facts = Facts { now: Timestamp::now(), ..Facts::default() };
+        if let Some(allocator) = plan::needs_pools(&self.request, current) {
+            let pools = pools::read(&cluster.api, allocator).await;
+            facts.pools = pools.map_err(|failure| {
+                cluster.attempt("`list`", "address pools", place).failed(&failure)
+            })?;
+        }
+        if let Some(address) = plan::lost(&self.request, current) {
+            facts.holder = self.session.holder(current, address).await;
+        }
+        Ok(facts)
+    }
+
+    async fn patch(
+        &self,
+        place: &Place,
+        current: &Arc<Service>,
+        next: &Service,
+        patch: Patch,
+    ) -> Result<Done> {
+        let cluster = &self.session.cluster;
+        let mode = Mode::of(self.request.dry_run);
+        let unchanged = Done { service: Some(current.clone()), ..Done::default() };
+        let fields = BuildHasherDefault::<DefaultHasher>::default().hash_one(&patch.changed);
+        let write = Write { request: self.hash, fields };
+        if let Some(backoff) = self.backoff(place, write) {
+            return Ok(Done { retry_after: Some(backoff), ..unchanged });
+        }
+        if next.vm_backends().is_some() && !current.spec.selector.is_empty() {
+            slice_sync::require_writable(&self.session, next).await?;
+        }
+        let path = Kind::SERVICE.one(&place.namespace, &place.service);
+        let written = cluster.api.patch(&path, &current.meta, patch.body, mode).await;
+        let Written::<Service> { object, warnings } = written
+            .map_err(|failure| cluster.attempt("`patch`", "services", place).failed(&failure))?;
+        let adopts = !current.is_owned_by(&self.request.target.owner);
+        let outcome = if adopts { EnsureOutcome::Adopted } else { EnsureOutcome::Updated };
+        if mode == Mode::DryRun {
+            return Ok(Done { outcome, changed: patch.changed, warnings, ..unchanged });
+        }
+        // An admission webhook can undo the whole patch.
+        if object.meta.resource_version == current.meta.resource_version {
+            return Ok(Done { warnings, ..unchanged });
+        }
+        cluster.contests.lock().wrote(key(place), write, Instant::now());
+        let service = Some(cluster.remember(object));
+        Ok(Done { service, outcome, changed: patch.changed, warnings, retry_after: None })
+    }
+
+    /// How long `write` has to wait because another writer keeps undoing it.
+    pub fn backoff(&self, place: &Place, write: Write) -> Option<Duration> {
+        if self.request.dry_run {
+            return None;
+        }
+        self.session.cluster.contests.lock().backoff(&key(place), write, Instant::now())
+    }
+}
+
+fn rests_on_cache(reason: Reason) -> bool {
+    matches!(
+        reason,
+        Reason::NameTaken | Reason::WouldDisrupt | Reason::ImmutableField | Reason::InfraChanged
+    )
 }

@@ -1,191 +1,277 @@
 //! Keeps the EndpointSlices of a Service whose backends are VMs.
+//!
+//! An Ensure brings them up to date, and leaves a task that follows the VMIs from then on. The task
+//! looks its credentials up each time, so it outlives outages and new tokens.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
+    time::Duration,
+};
 
 use serde::de::IgnoredAny;
-use tokio::time::timeout;
+use serde_json::json;
+use tokio::{
+    sync::Notify,
+    time::{Instant, timeout},
+};
 
-use super::{ATTEMPTS, Watcher};
+use super::{ATTEMPTS, watch::subscribe};
 use crate::{
     infra::{
         Session,
+        cluster::{Cluster, Read, key},
+        contest::{Write, slices_key},
         namespace::Object,
         observed::{SERVICE_NAME, Slice, VMI, Vmi},
-        service::Service,
-        slices::{Step, steps},
+        service::{RETIRING_SLICES, Service},
+        slices::{Step, is_ours, steps},
     },
-    k8s::{Failure, Key, Kind, Mode, Record, Source},
+    k8s::{Cache, Failure, Key, Kind, Mode, Record, Source},
     model::{Reason, Result, Target},
 };
 
 const ENDPOINTS: Kind = Kind::new("v1", "Endpoints", "endpoints");
 const RETRY: Duration = Duration::from_secs(2);
+/// How long a task waits for a Secret that was deleted to come back.
+const SECRET_PATIENCE: Duration = Duration::from_hours(1);
 
-impl Session {
-    /// Brings the slices up to date, and leaves a task that follows the VMIs from then on.
-    pub(super) async fn keep_slices(&self, target: &Target, service: &Service) -> Result<()> {
-        let watcher = self.watch(target.clone())?;
-        if self.cluster.kept.lock().insert(service.key()) {
-            tokio::spawn(keep(watcher, service.key()));
+pub async fn start(session: &Session, target: &Target, service: &Service) -> Result<()> {
+    let target = Target { namespace: Some(service.meta.namespace.clone()), ..target.clone() };
+    if session.registry.followed.lock().insert(target.clone(), true).is_none() {
+        tokio::spawn(follow(session.clone(), target));
+    }
+    sync(&session.cluster, service).await.map(drop)
+}
+
+/// Fails if the slices of `next` could not be made. Its selector must not be removed then.
+pub async fn require_writable(session: &Session, next: &Service) -> Result<()> {
+    let cluster = &session.cluster;
+    let slices = slice_cache(cluster, next).await?.under(&next.key());
+    for step in steps(next, &vmis(cluster, next).await?, &slices) {
+        if let Step::Create(manifest) = step {
+            let path = Kind::SLICE.all(&next.meta.namespace);
+            let created = cluster.api.create::<IgnoredAny>(&path, &manifest, Mode::DryRun).await;
+            created.map_err(|failure| {
+                cluster.attempt("`create`", "endpointslices", &next.place()).failed(&failure)
+            })?;
         }
-        self.sync_slices(service).await
     }
+    Ok(())
+}
 
-    pub(super) async fn remove_slices(&self, service: &Service) -> Result<()> {
-        let bare = Service {
-            meta: crate::k8s::Meta {
-                annotations: crate::model::Labels::new(),
-                ..service.meta.clone()
-            },
-            ..Service::default()
-        };
-        self.take_steps(&bare, &[], self.read_slices(service).await?).await
-    }
-
-    async fn sync_slices(&self, service: &Service) -> Result<()> {
-        let (cluster, place) = (&self.cluster, service.place());
-        let vmis = cluster.vmis.cache(&place.namespace).await.map_err(|failure| {
-            if failure.is_unserved() {
-                let message = format!("{place} has VMs as backends, but the infra cluster does not serve {}. Install KubeVirt there.", VMI.qualified());
-                return Reason::InfraRejected.error(message);
+/// Ends when the Service no longer has slices of infralb's, or this owner.
+async fn follow(mut session: Session, target: Target) {
+    let registry = session.registry.clone();
+    let wakeup = Arc::new(Notify::new());
+    let mut last_success = Instant::now();
+    let mut failing = false;
+    loop {
+        registry.followed.lock().insert(target.clone(), false);
+        let opened = registry.open(Some(&target.owner.namespace), target.secret.as_ref()).await;
+        let credentials = match opened {
+            Ok(opened) => {
+                session = opened;
+                Ok(())
             }
-            cluster.attempt("`list` and `watch`", VMI.plural, &place).failed(&failure)
-        })?;
-        let slices = cluster.slices.cache(&place.namespace).await;
-        let slices = slices.map_err(|failure| {
-            cluster.attempt("`list` and `watch`", "endpointslices", &place).failed(&failure)
-        })?;
-        if steps(service, &vmis.under(&Key::scope(&place.namespace)), &slices.under(&service.key()))
-            .is_empty()
-        {
-            return Ok(());
-        }
-        // An Ensure may have changed the backends while this waited for its turn.
-        let _lock = cluster.lock(&place).await;
-        let Some(service) = cluster
-            .service(&place)
-            .await?
-            .filter(|now| now.meta.uid == service.meta.uid && now.owner() == service.owner())
-        else {
-            return Ok(());
-        };
-        let vmis = vmis.under(&Key::scope(&place.namespace));
-        self.take_steps(&service, &vmis, slices.under(&service.key())).await
-    }
-
-    async fn read_slices(&self, service: &Service) -> Result<Vec<Arc<Slice>>> {
-        let source = Source::new(Kind::SLICE, &service.meta.namespace)
-            .labels(format!("{SERVICE_NAME}={}", service.meta.name));
-        let slices = self.cluster.api.list(&source).await;
-        slices.map_err(|failure| {
-            self.cluster.attempt("`list`", "endpointslices", &service.place()).failed(&failure)
-        })
-    }
-
-    async fn take_steps(
-        &self,
-        service: &Service,
-        vmis: &[Arc<Vmi>],
-        mut slices: Vec<Arc<Slice>>,
-    ) -> Result<()> {
-        let mut attempt = 1;
-        loop {
-            let mut result = Ok(());
-            for step in steps(service, vmis, &slices) {
-                result = result.and(self.take(service, step).await);
+            // While the management cluster is away, the last credentials are the best there are.
+            Err(error) if matches!(error.reason, Reason::InfraUnreachable | Reason::Overloaded) => {
+                Ok(())
             }
-            match result {
-                Err(error) if error.reason == Reason::Conflict && attempt < ATTEMPTS => {
-                    attempt += 1;
+            Err(error) => Err(error),
+        };
+        let mut subscriptions = Vec::new();
+        let round = async {
+            credentials?;
+            let place = session.place(&target)?;
+            subscriptions = subscribe(&session, &target, &place, &wakeup);
+            let found = session.locate(&target, Read::NotOlderThan(0), |_| false).await?;
+            subscriptions
+                .push(session.cluster.backend_signals.subscribe(key(&found.place), &wakeup));
+            match found.service {
+                Some(service) if service.is_owned_by(&target.owner) && service.has_own_slices() => {
+                    sync(&session.cluster, &service).await.map(Some)
                 }
-                result => return result,
+                _ => Ok(None),
             }
-            slices = self.read_slices(service).await?;
+        };
+        let pause = match round.await {
+            Ok(Some(backoff)) => {
+                last_success = Instant::now();
+                failing = false;
+                backoff
+            }
+            Err(error)
+                if error.reason != Reason::SecretNotFound
+                    || last_success.elapsed() < SECRET_PATIENCE =>
+            {
+                if !std::mem::replace(&mut failing, true) {
+                    tracing::warn!(%error, "cannot keep the EndpointSlices; trying again");
+                }
+                Some(RETRY)
+            }
+            Ok(None) | Err(_) => {
+                let mut followed = registry.followed.lock();
+                if followed.get(&target) != Some(&true) {
+                    followed.remove(&target);
+                    return;
+                }
+                continue;
+            }
+        };
+        match pause {
+            Some(pause) => drop(timeout(pause, wakeup.notified()).await),
+            None => wakeup.notified().await,
         }
     }
+}
 
-    async fn take(&self, service: &Service, step: Step) -> Result<()> {
-        let (cluster, place) = (&self.cluster, service.place());
-        let (api, namespace) = (&cluster.api, &place.namespace);
-        let failed = |verb, resource, failure: Failure| {
-            cluster.attempt(verb, resource, &place).failed(&failure)
+/// Returns how long it backs off, if another writer keeps undoing its work.
+async fn sync(cluster: &Cluster, service: &Service) -> Result<Option<Duration>> {
+    let cache = slice_cache(cluster, service).await?;
+    let is_retiring = service.vm_backends().is_none();
+    if !is_retiring
+        && steps(service, &vmis(cluster, service).await?, &cache.under(&service.key())).is_empty()
+    {
+        return Ok(None);
+    }
+    // An Ensure may have changed the backends while this waited for the lock.
+    let _lock = cluster.lock(&service.place()).await;
+    let found = cluster.find(service.place(), Read::NotOlderThan(service.version().0)).await?;
+    let Some(service) = found
+        .service
+        .filter(|now| now.meta.uid == service.meta.uid && now.owner() == service.owner())
+    else {
+        return Ok(None);
+    };
+    let vmis = vmis(cluster, &service).await?;
+    let mut slices = cache.under(&service.key());
+    for attempt in 1..=ATTEMPTS {
+        let steps = steps(&service, &vmis, &slices);
+        let Some(first) = steps.first() else { break };
+        let (key, write) = as_write(&service, first);
+        if let Some(backoff) = cluster.contests.lock().backoff(&key, write, Instant::now()) {
+            return Ok(Some(backoff));
+        }
+        slices = match take_all(cluster, &service, steps).await {
+            Ok(()) => {
+                cluster.contests.lock().wrote(key, write, Instant::now());
+                cache.under(&service.key())
+            }
+            Err(error) if error.reason == Reason::Conflict && attempt < ATTEMPTS => {
+                read_slices(cluster, &service).await?
+            }
+            Err(error) => return Err(error),
         };
-        let written = match step {
-            Step::Create(manifest) => api
-                .create(&Kind::SLICE.all(namespace), &manifest, Mode::Store)
-                .await
-                .map_err(|failure| ("`create`", failure)),
+    }
+    if service.meta.annotation(RETIRING_SLICES).is_some()
+        && !slices.iter().any(|slice| is_ours(slice))
+    {
+        let path = Kind::SERVICE.one(&service.meta.namespace, &service.meta.name);
+        let patch = json!({"metadata": {"annotations": {RETIRING_SLICES: null}}});
+        let written = cluster.api.patch(&path, &service.meta, patch, Mode::Store).await;
+        let written = written.map_err(|failure| {
+            cluster.attempt("`patch`", "services", &service.place()).failed(&failure)
+        })?;
+        cluster.remember(written.object);
+    }
+    Ok(None)
+}
+
+/// How a step is counted towards a fight.
+fn as_write(service: &Service, step: &Step) -> (Key, Write) {
+    let (verb, body) = match step {
+        Step::Create(manifest) => ("create", Some(manifest)),
+        Step::Patch(_, patch) => ("patch", Some(patch)),
+        Step::Delete(_) => ("delete", None),
+    };
+    let fields = BuildHasherDefault::<DefaultHasher>::default().hash_one((
+        &service.meta.uid,
+        service.version(),
+        body,
+    ));
+    (slices_key(service, verb), Write { request: 0, fields })
+}
+
+async fn vmis(cluster: &Cluster, service: &Service) -> Result<Vec<Arc<Vmi>>> {
+    if service.vm_backends().is_none() {
+        return Ok(Vec::new());
+    }
+    let place = service.place();
+    match cluster.vmis.cache(&place.namespace).await {
+        Ok(cache) => Ok(cache.under(&Key::scope(&place.namespace))),
+        Err(failure) if failure.is_unserved() => Err(Reason::InfraRejected.error(format!(
+            "{place} has VMs as backends, but the infra cluster does not serve {}. Install KubeVirt there.",
+            VMI.qualified()
+        ))),
+        Err(failure) => Err(cluster.attempt("`list` and `watch`", VMI.plural, &place).failed(&failure)),
+    }
+}
+
+async fn slice_cache(cluster: &Cluster, service: &Service) -> Result<Arc<Cache<Slice>>> {
+    let cache = cluster.slices.cache(&service.meta.namespace).await;
+    cache.map_err(|failure| {
+        cluster.attempt("`list` and `watch`", "endpointslices", &service.place()).failed(&failure)
+    })
+}
+
+async fn read_slices(cluster: &Cluster, service: &Service) -> Result<Vec<Arc<Slice>>> {
+    let source = Source::new(Kind::SLICE, &service.meta.namespace)
+        .labels(format!("{SERVICE_NAME}={}", service.meta.name));
+    let slices = cluster.api.list(&source).await;
+    slices.map_err(|failure| {
+        cluster.attempt("`list`", "endpointslices", &service.place()).failed(&failure)
+    })
+}
+
+async fn take_all(cluster: &Cluster, service: &Service, steps: Vec<Step>) -> Result<()> {
+    let place = service.place();
+    let api = &cluster.api;
+    let namespace = &place.namespace;
+    let failed =
+        |verb, resource, failure: Failure| cluster.attempt(verb, resource, &place).failed(&failure);
+    for step in steps {
+        let slice: Arc<Slice> = match step {
+            Step::Create(manifest) => {
+                let created = api.create(&Kind::SLICE.all(namespace), &manifest, Mode::Store).await;
+                created.map_err(|failure| failed("`create`", "endpointslices", failure))?.object
+            }
             Step::Patch(slice, patch) => {
                 let path = Kind::SLICE.one(namespace, &slice.metadata.name);
-                api.patch(&path, &slice.metadata, patch, Mode::Store)
-                    .await
-                    .map_err(|failure| ("`patch`", failure))
+                let patched = api.patch(&path, &slice.metadata, patch, Mode::Store).await;
+                patched.map_err(|failure| failed("`patch`", "endpointslices", failure))?.object
             }
             Step::Delete(slice) => {
                 // Kubernetes would mirror the Endpoints from the time of the selector into a new slice.
                 if service.vm_backends().is_some() {
-                    self.delete_endpoints(service)
-                        .await
+                    let deleted = delete_endpoints(cluster, service).await;
+                    deleted
                         .map_err(|failure| failed("`get` and `delete`", "endpoints", failure))?;
                 }
-                let deleted = api
-                    .delete::<IgnoredAny>(
-                        &Kind::SLICE.one(namespace, &slice.metadata.name),
-                        &slice.metadata,
-                    )
-                    .await;
+                let path = Kind::SLICE.one(namespace, &slice.metadata.name);
+                let deleted = api.delete(&path, &slice.metadata, Mode::Store).await;
                 deleted.map_err(|failure| failed("`delete`", "endpointslices", failure))?;
                 cluster.slices.each(namespace, |cache| cache.deleted(&slice));
-                return Ok(());
+                continue;
             }
         };
-        let slice: Arc<Slice> =
-            written.map_err(|(verb, failure)| failed(verb, "endpointslices", failure))?.object;
+        let backends = slice.endpoints.len();
         tracing::info!(
             namespace,
             service = place.service,
             slice = slice.metadata.name,
-            backends = slice.endpoints.len(),
+            backends,
             "wrote the EndpointSlice"
         );
         cluster.slices.each(namespace, |cache| cache.wrote(&slice));
-        Ok(())
     }
-
-    async fn delete_endpoints(&self, service: &Service) -> Result<(), Failure> {
-        let path = ENDPOINTS.one(&service.meta.namespace, &service.meta.name);
-        if let Some(endpoints) = self.cluster.api.get::<Object>(&path).await? {
-            self.cluster.api.delete::<IgnoredAny>(&path, &endpoints.metadata).await?;
-        }
-        Ok(())
-    }
+    Ok(())
 }
 
-/// Ends when the Service no longer has VM backends or this owner, or the credentials change.
-async fn keep(mut watcher: Watcher, key: Key) {
-    let cluster = watcher.session.cluster.clone();
-    let _backends = cluster.backend_signals.subscribe(key.clone(), &watcher.wakeup);
-    let mut failing = false;
-    while watcher.check_credentials().await.is_ok() {
-        let result = match cluster.service(&watcher.place).await {
-            Ok(Some(service))
-                if service.is_owned_by(&watcher.target.owner)
-                    && service.vm_backends().is_some() =>
-            {
-                watcher.session.sync_slices(&service).await
-            }
-            Ok(_) => break,
-            Err(error) => Err(error),
-        };
-        if let Err(error) = &result {
-            if !failing {
-                tracing::warn!(%error, "cannot keep the EndpointSlices; trying again");
-            }
-            timeout(RETRY, watcher.changed()).await.ok();
-        } else {
-            watcher.changed().await;
-        }
-        failing = result.is_err();
+async fn delete_endpoints(cluster: &Cluster, service: &Service) -> Result<(), Failure> {
+    let path = ENDPOINTS.one(&service.meta.namespace, &service.meta.name);
+    match cluster.api.get::<Object>(&path).await? {
+        Some(endpoints) => cluster.api.delete(&path, &endpoints.metadata, Mode::Store).await,
+        None => Ok(()),
     }
-    cluster.kept.lock().remove(&key);
 }

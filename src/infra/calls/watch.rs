@@ -5,42 +5,43 @@ use std::{sync::Arc, time::Duration};
 use tokio::{sync::Notify, time::timeout};
 
 use crate::{
-    infra::{Session, cluster, describe},
-    k8s::{ResourceVersion, Subscription},
-    model::{FindingReason, LoadBalancer, Place, Reason, Result, Target},
+    infra::{
+        Session,
+        cluster::{self, Read},
+        describe,
+    },
+    k8s::Subscription,
+    model::{FindingReason, LoadBalancer, Place, Reason, Result, Target, Version},
 };
 
 /// How soon to look again at something that could not be watched.
-const BLIND: Duration = Duration::from_secs(5);
+const POLL: Duration = Duration::from_secs(5);
 
 pub struct Watcher {
-    pub(super) session: Session,
-    pub(super) target: Target,
-    pub(super) place: Place,
-    pub(super) wakeup: Arc<Notify>,
-    _subscriptions: (Subscription, Option<Subscription>),
+    session: Session,
+    target: Target,
+    place: Place,
+    wakeup: Arc<Notify>,
+    _subscriptions: Box<[Subscription]>,
     /// Whether something that the last look needed had no watch.
-    blind: bool,
-}
-
-impl Session {
-    pub fn watch(&self, target: Target) -> Result<Watcher> {
-        let (place, wakeup) = (self.place(&target)?, Arc::new(Notify::new()));
-        let service = self.cluster.signals.subscribe(cluster::key(&place), &wakeup);
-        let secret =
-            target.secret.as_ref().map(|secret| self.registry.secrets.subscribe(secret, &wakeup));
-        Ok(Watcher {
-            session: self.clone(),
-            target,
-            place,
-            wakeup,
-            _subscriptions: (service, secret),
-            blind: false,
-        })
-    }
+    polls: bool,
 }
 
 impl Watcher {
+    pub fn new(session: &Session, target: Target) -> Result<Self> {
+        let place = session.place(&target)?;
+        let wakeup = Arc::new(Notify::new());
+        let subscriptions = subscribe(session, &target, &place, &wakeup).into();
+        Ok(Self {
+            session: session.clone(),
+            target,
+            place,
+            wakeup,
+            _subscriptions: subscriptions,
+            polls: false,
+        })
+    }
+
     pub fn session(&self) -> &Session {
         &self.session
     }
@@ -49,37 +50,44 @@ impl Watcher {
         &self.target
     }
 
-    /// The present state, with the version of its Service.
-    pub async fn look(&mut self) -> Result<(LoadBalancer, Option<ResourceVersion>)> {
+    /// The present state.
+    pub async fn look(&mut self) -> Result<LoadBalancer> {
         self.check_credentials().await?;
         let cluster = &self.session.cluster;
-        let cache = cluster.services.cache(&self.place.namespace).await;
-        let cache = cache.map_err(|failure| {
-            cluster.attempt("`list` and `watch`", "services", &self.place).failed(&failure)
-        })?;
-        let Some(service) = cache.get(&cluster::key(&self.place)) else {
-            return Ok((describe::absent(&self.target, &self.place), None));
+        // Without a watch, nothing would announce a change.
+        if let Err(failure) = cluster.services.cache(&self.place.namespace).await {
+            return Err(cluster
+                .attempt("`list` and `watch`", "services", &self.place)
+                .failed(&failure));
+        }
+        let found = self.session.locate(&self.target, Read::NotOlderThan(0), |_| true).await?;
+        let Some(service) = found.service else {
+            return Ok(describe::absent(&self.target, &self.place, found.as_of));
         };
-        let balancer = self.session.present(&self.target, &service, None).await;
-        self.blind |=
-            balancer.findings.iter().any(|finding| finding.reason == FindingReason::CannotInspect);
-        Ok((balancer, Some(service.meta.resource_version)))
+        let balancer = self.session.describe(&service, None, Version::default()).await;
+        self.polls |= balancer.findings.iter().any(|finding| {
+            matches!(
+                finding.reason,
+                FindingReason::CannotInspect | FindingReason::AddressUnavailable
+            )
+        });
+        Ok(LoadBalancer { secret: self.target.secret.clone(), ..balancer })
     }
 
     /// Returns when the state may have changed.
     pub async fn changed(&self) {
-        if self.blind {
-            timeout(BLIND, self.wakeup.notified()).await.ok();
+        if self.polls {
+            timeout(POLL, self.wakeup.notified()).await.ok();
         } else {
             self.wakeup.notified().await;
         }
     }
 
-    pub(super) async fn check_credentials(&mut self) -> Result<()> {
-        self.blind = false;
+    async fn check_credentials(&mut self) -> Result<()> {
+        self.polls = false;
         let Some(secret) = &self.target.secret else { return Ok(()) };
         let registry = &self.session.registry;
-        self.blind = registry.secrets.watch(secret).await.is_err();
+        self.polls = registry.secrets.watch(secret).await.is_err();
         let why = match registry.open(Some(&self.target.owner.namespace), Some(secret)).await {
             Ok(now)
                 if Arc::ptr_eq(&now.cluster, &self.session.cluster)
@@ -92,4 +100,20 @@ impl Watcher {
         };
         Err(Reason::WatchEnded.error(format!("{} can no longer be followed: {why}", self.place)))
     }
+}
+
+/// Has `wakeup` notified of changes to the Service of `target`, and to its Secret.
+pub(super) fn subscribe(
+    session: &Session,
+    target: &Target,
+    place: &Place,
+    wakeup: &Arc<Notify>,
+) -> Vec<Subscription> {
+    let underived = Session::underived_place(target, place);
+    let places = [place].into_iter().chain(&underived);
+    let services =
+        places.map(|place| session.cluster.signals.subscribe(cluster::key(place), wakeup));
+    let secret =
+        target.secret.as_ref().map(|secret| session.registry.secrets.subscribe(secret, wakeup));
+    services.chain(secret).collect()
 }

@@ -1,3 +1,5 @@
+mod addresses;
+
 use proptest::prelude::*;
 
 use super::*;
@@ -13,14 +15,21 @@ fn request(spec: Spec) -> Ensure {
     let owner =
         Owner { kind: "KubevirtCluster".into(), namespace: "lab".into(), name: "prod".into() };
     let target = Target { owner, name: "prod-lb".into(), namespace: None, secret: None };
-    Ensure {
-        target,
-        spec,
-        wait: std::time::Duration::ZERO,
-        adopt: None,
-        dry_run: false,
-        published: None,
-    }
+    Ensure { target, spec, ..Ensure::default() }
+}
+
+fn fresh(request: &Ensure) -> Service {
+    render(request, &Keys::of_caller(&request.spec), None, &[])
+}
+
+/// The Service after the plan's write, if there is one.
+fn ensured(request: &Ensure, current: &Service, facts: &Facts) -> Service {
+    let write = update(request, &place(), current, facts).unwrap().write;
+    write.map_or_else(|| current.clone(), |(next, _)| *next)
+}
+
+fn refusal(request: &Ensure, current: &Service, facts: &Facts) -> Option<Error> {
+    update(request, &place(), current, facts).map_or_else(Some, |update| update.refusal)
 }
 
 fn api_port() -> Spec {
@@ -50,7 +59,7 @@ fn what_is_stored_on_a_service_matches_the_format() {
         published: address(AddressKind::Advertised, "api.test", 6443),
         ..request(spec.clone())
     };
-    let service = render(&ensure, &Service::default(), true);
+    let service = fresh(&ensure);
     assert_eq!(
         service.meta.labels,
         labels([("app.kubernetes.io/managed-by", "infralb"), ("tier", "a")])
@@ -81,7 +90,7 @@ fn an_edit_that_drops_the_published_address_is_refused() {
         advertise_host: Some("api.test".into()),
         ..api_port()
     };
-    let mut current = render(&request(dual.clone()), &Service::default(), true);
+    let mut current = fresh(&request(dual.clone()));
     current.spec.ports[0].node_port = Some(30001);
     current.ingress =
         [super::super::service::Ingress { ip: "192.0.2.1".into(), ..Default::default() }].into();
@@ -110,16 +119,9 @@ fn an_edit_that_drops_the_published_address_is_refused() {
         ),
         (address(AddressKind::Advertised, "api.test", 6443), api_port(), true),
     ] {
-        let result = plan(
-            &Ensure { published: published.clone(), ..request(spec) },
-            &place(),
-            Some(&current),
-        );
-        assert_eq!(
-            result.err().map(|error| error.reason),
-            refused.then_some(Reason::WouldDisrupt),
-            "{published:?}"
-        );
+        let request = Ensure { published: published.clone(), ..request(spec) };
+        let reason = refusal(&request, &current, &Facts::default()).map(|error| error.reason);
+        assert_eq!(reason, refused.then_some(Reason::WouldDisrupt), "{published:?}");
     }
 }
 
@@ -129,7 +131,7 @@ fn a_remade_service_does_not_ask_for_an_address_twice() {
         Spec { annotations: labels([("metallb.io/loadBalancerIPs", "192.0.2.1")]), ..api_port() };
     let ensure =
         Ensure { published: address(AddressKind::Ingress, "192.0.2.1", 6443), ..request(spec) };
-    assert_eq!(render(&ensure, &Service::default(), true).spec.load_balancer_ip, None);
+    assert!(create(&ensure, &place()).unwrap().wished["spec"]["loadBalancerIP"].is_null());
 }
 
 fn any_spec() -> impl Strategy<Value = Spec> {
@@ -158,13 +160,13 @@ proptest! {
 
     #[test]
     fn an_edit_ends_as_a_fresh_create_would_but_for_others_keys(first in any_spec(), second in any_spec()) {
-        let mut current = render(&request(first), &Service::default(), true);
+        let mut current = fresh(&request(first));
         current.meta.annotations.insert("others".into(), "kept".into());
         let second = request(second);
-        let mut edited = render(&second, &current, false);
-        prop_assert!(matches!(plan(&second, &place(), Some(&edited)), Ok(Plan::Keep)));
+        let mut edited = ensured(&second, &current, &Facts::default());
+        prop_assert!(update(&second, &place(), &edited, &Facts::default()).unwrap().write.is_none());
         prop_assert_eq!(edited.meta.annotations.remove("others"), Some("kept".into()));
-        let fresh = render(&second, &Service::default(), true);
-        prop_assert_eq!((edited.spec, edited.meta.labels, edited.meta.annotations), (fresh.spec, fresh.meta.labels, fresh.meta.annotations));
+        let new = fresh(&second);
+        prop_assert_eq!((edited.spec, edited.meta.labels, edited.meta.annotations), (new.spec, new.meta.labels, new.meta.annotations));
     }
 }

@@ -36,6 +36,10 @@ impl<T: Record> Items<T> {
         self.version != ResourceVersion::default()
     }
 
+    pub fn version(&self) -> ResourceVersion {
+        self.version
+    }
+
     pub fn get(&self, key: &Key) -> Option<&Arc<T>> {
         self.entries.get(key)?.item.as_ref()
     }
