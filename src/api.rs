@@ -3,8 +3,8 @@
 mod check;
 pub mod client;
 pub mod codec;
-mod doubts;
 mod enums;
+mod legacy;
 mod remote;
 mod reply;
 mod request;

@@ -1,80 +1,181 @@
 //! `infralb controller`: maps each InfraCluster to calls, and the replies to its endpoint and status.
 //!
-//! `adapter`, `options`, `intent`, `status` and `bypass` decide. `worker` does the I/O.
+//! This file has all of its I/O. `decide` picks what is due for an object, `manage`, `existing` and
+//! `leave` decide each case, and `status` says what the object then shows.
 
-mod adapter;
-mod bypass;
-mod intent;
-mod object;
-mod options;
-mod placement;
+mod decide;
+mod existing;
+mod leave;
+mod manage;
 mod status;
-mod worker;
+#[cfg(test)]
+mod tests;
 
 use std::{collections::HashMap, sync::Arc};
 
-use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
-use self::{adapter::Adapter, worker::ClusterWorker};
-pub use self::{
-    adapter::{ADAPTERS, KUBEVIRT},
-    intent::target_of,
-    object::InfraCluster,
-    options::{
-        ABANDON, BACKEND_INTERFACE, REPAIR_PROVIDER_ID, TENANT_PLACEMENT, TENANT_SERVICES, switch,
-    },
-};
+use self::decide::{Pass, State};
 use crate::{
-    api::v1,
-    k8s::{Key, Record},
-    reconcile::{Catalog, Context, Store, Tasks, Turns, changes, clusters::Clusters},
+    capi::{ADAPTERS, Adapter, InfraCluster, Subject, is_paused},
+    k8s::{Key, Observer, Record, Subscription},
+    reconcile::{
+        Action, Catalog, Changes, Clusters, Context, Error, Limiter, Next, Objects, Replies, Shell,
+        Tasks, Worker, changes,
+    },
 };
 
 /// Enough to keep two API servers busy.
 const PARALLEL_PASSES: usize = 32;
 
+/// The objects of [`leave::skipped_finalizer`], until their Services are gone.
+type Unfinalized = Arc<Mutex<HashMap<Key, Arc<InfraCluster>>>>;
+
 /// What the workers of one kind share.
-struct Shared {
+struct Controller {
     adapter: &'static Adapter,
     context: Context,
     clusters: Arc<Clusters>,
-    turns: Arc<Turns>,
-    objects: Store<InfraCluster>,
-    /// See [`bypass`].
-    owed: Arc<Mutex<HashMap<Key, v1::DeleteLoadBalancerRequest>>>,
+    objects: Objects<InfraCluster>,
+    unfinalized: Unfinalized,
+}
+
+struct Dispatcher(Changes, Unfinalized);
+
+impl Observer<InfraCluster> for Dispatcher {
+    fn changed(&self, old: Option<&InfraCluster>, new: Option<&InfraCluster>) {
+        self.0.changed(old, new);
+    }
+
+    fn deleted(&self, last: &Arc<InfraCluster>) {
+        if leave::skipped_finalizer(last) {
+            self.1.lock().insert(last.key(), last.clone());
+        }
+    }
 }
 
 pub async fn run(context: Context) {
-    let catalog = Catalog::new(&context.api);
-    let clusters = Arc::new(Clusters::start(&catalog, &context.namespace));
-    let turns = Turns::new(PARALLEL_PASSES);
+    let catalog = Catalog::new(&context);
+    let clusters = Arc::new(Clusters::start(&catalog));
+    let limiter = Limiter::new(PARALLEL_PASSES);
     let kinds = ADAPTERS.map(async |adapter| {
-        let ((announce, mut changed), owed) = (changes(), Arc::new(Mutex::new(HashMap::new())));
-        let ledger = owed.clone();
-        let observer = move |old: Option<&InfraCluster>, new: Option<&InfraCluster>| {
-            if let Some(old) = old
-                && let Some(request) = bypass::owed(adapter, old, new, Timestamp::now())
-            {
-                ledger.lock().insert(old.key(), request);
-            }
-            announce(old, new);
-        };
-        let objects = catalog.store(&[adapter.kind], &context.namespace, observer);
-        let shared = Arc::new(Shared {
+        let (observer, mut changed) = changes();
+        let unfinalized = Unfinalized::default();
+        let store = catalog.store(&[adapter.kind], Dispatcher(observer, unfinalized.clone()));
+        let objects =
+            Objects { api: context.api.clone(), kind: adapter.kind, store, is_tenants: false };
+        let controller = Arc::new(Controller {
             adapter,
             context: context.clone(),
             clusters: clusters.clone(),
-            turns: turns.clone(),
             objects,
-            owed,
+            unfinalized,
         });
-        let tasks = Arc::new(Tasks::default());
+        let tasks = Tasks::new(limiter.clone(), context.resync);
         while let Some(key) = changed.recv().await {
-            tasks.wake(key, |key, wakeup| {
-                ClusterWorker::new(shared.clone(), key.clone(), wakeup.clone())
+            tasks.wake(key, |key, wakeup| ClusterWorker {
+                controller: controller.clone(),
+                key: key.clone(),
+                wakeup: wakeup.clone(),
+                cluster_changes: None,
+                uid: None,
+                shell: Shell::new(&context.client),
+                state: State::default(),
             });
         }
     });
     futures::future::join_all(kinds).await;
+}
+
+struct ClusterWorker {
+    controller: Arc<Controller>,
+    key: Key,
+    wakeup: Arc<Notify>,
+    cluster_changes: Option<Subscription>,
+    /// Of the object that `shell` and `state` remember.
+    uid: Option<Box<str>>,
+    shell: Shell,
+    state: State,
+}
+
+impl Worker for ClusterWorker {
+    fn kind(&self) -> &'static str {
+        self.controller.adapter.kind.name
+    }
+
+    async fn changed(&mut self) {
+        self.shell.changed().await;
+    }
+
+    async fn reconcile(&mut self) -> Result<Next, Error> {
+        let Controller { adapter, context, clusters, objects, .. } = &*self.controller.clone();
+        if let Some(next) = self.finish_unfinalized().await? {
+            return Ok(next);
+        }
+        let Some(object) = objects.get(&self.key).await? else { return Ok(self.state.linger()) };
+        if self.uid.as_deref() != Some(&object.meta.uid) {
+            self.uid = Some(object.meta.uid.as_str().into());
+            self.state = State::default();
+            self.shell.memory = crate::reconcile::Memory::default();
+            let recorded = Subject { adapter, object: &object }.recorded();
+            self.shell.memory.unanswered =
+                recorded.is_some_and(|recorded| !recorded.create_token.is_empty());
+        }
+        self.cluster_changes = clusters.subscribe(&object.meta, &self.wakeup);
+        let cluster = clusters.owner_of(&object.meta).await?;
+        if is_paused(&object.meta, cluster.as_deref()) {
+            self.shell.rest();
+            tracing::debug!(object = %self.key, version = %object.version(), "reconciled");
+            return Ok(Next::OnChange);
+        }
+        let reconciled = self.shell.reconcile(
+            objects,
+            object,
+            &mut self.state,
+            |object, replies, memory, state| {
+                let subject = Subject { adapter, object };
+                Pass {
+                    subject,
+                    cluster: cluster.as_deref(),
+                    replies,
+                    memory,
+                    state,
+                    outage_grace: context.outage_grace,
+                }
+                .decide()
+            },
+        );
+        match reconciled.await? {
+            Next::Forget => Ok(self.state.linger()),
+            next => Ok(next),
+        }
+    }
+}
+
+impl ClusterWorker {
+    /// Deletes the Service of an object that is gone. `None` once there is no such Service.
+    async fn finish_unfinalized(&mut self) -> Result<Option<Next>, Error> {
+        let Controller { adapter, unfinalized, .. } = &*self.controller.clone();
+        let Some(object) = unfinalized.lock().get(&self.key).cloned() else { return Ok(None) };
+        let mut replies = Replies::default();
+        while let Some(request) =
+            leave::deletion(Subject { adapter, object: &object }, self.shell.memory.unanswered)
+        {
+            match replies.delete(request).map_err(|action| *action) {
+                Ok(reply) => match crate::reconcile::retry_after(reply.retry_after) {
+                    Some(delay) => return Ok(Some(Next::After(delay))),
+                    None => break,
+                },
+                // There is no object left to show it on, and a successor must not wait for ever.
+                Err(Action::Fail(error)) if !error.is_outage() => {
+                    tracing::warn!(object = %self.key, %error, "the object is gone, and its Service may be left behind");
+                    break;
+                }
+                Err(call) => self.shell.call(call, &mut replies).await?,
+            }
+        }
+        unfinalized.lock().remove(&self.key);
+        Ok(None)
+    }
 }

@@ -14,7 +14,7 @@ mod signals;
 mod transport;
 
 pub use api::{Api, Mode, Written};
-pub use cache::Cache;
+pub use cache::{Cache, Observer};
 pub use failure::Failure;
 pub use feed::Source;
 pub use object::{Condition, Key, Kind, Meta, Record, ResourceVersion, Stamp, null_as_default};

@@ -4,6 +4,7 @@
 //! generated types and client in [`v1`].
 
 mod api;
+mod capi;
 mod cli;
 mod controller;
 mod infra;

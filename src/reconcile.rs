@@ -1,23 +1,32 @@
-//! What both controllers are built from: stores, one task for each object, Events and the lease.
+//! What both controllers are built from.
+//!
+//! A [`Store`] follows objects, and wakes one task in [`Tasks`] for each that changes. The task has
+//! a [`Shell`] reconcile it: the shell asks a pure function for the next [`Action`], carries that
+//! out, and asks again until it gets an [`Outcome`]. It then watches the load balancer, and wakes
+//! the task when that changes.
 
-mod cause;
-pub mod clusters;
-mod events;
-mod follow;
-mod leader;
+mod action;
+mod clusters;
+mod health;
+mod lease;
+mod report;
+mod shell;
 mod store;
 mod tasks;
+mod watch;
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, time::Duration};
 
 use tokio_util::sync::CancellationToken;
 
+pub use self::lease::while_leading;
 pub use self::{
-    cause::{Cause, Status, camel_case},
-    events::{Reporter, Subject, emit},
-    follow::Follow,
-    store::{Catalog, Store, changes},
-    tasks::{Backoff, Next, Tasks, Turns, Worker},
+    action::{Action, Memory, Outcome, Replies, Step, hash, retry_after},
+    clusters::Clusters,
+    report::{Event, Reason, Report, Status},
+    shell::{Objects, Shell, record_event},
+    store::{Catalog, Changes, Store, changes},
+    tasks::{Backoff, Limiter, Next, Tasks, Worker},
 };
 use crate::{
     api::{Remote, client::Client, status::CallError},
@@ -39,7 +48,10 @@ pub struct Options {
     leader_elect: bool,
     /// How long an outage lasts before a working load balancer's condition shows it
     #[arg(long, env = "INFRALB_OUTAGE_GRACE", value_name = "DURATION", default_value = "30s", value_parser = flag::period)]
-    outage_grace: std::time::Duration,
+    outage_grace: Duration,
+    /// About how often each object is reconciled although nothing has changed
+    #[arg(long, env = "INFRALB_RESYNC", value_name = "DURATION", default_value = "10m", value_parser = flag::period)]
+    resync: Duration,
     #[command(flatten)]
     remote: Remote,
 }
@@ -50,18 +62,25 @@ pub struct Context {
     /// The management cluster.
     pub api: Api,
     pub client: Client,
-    /// Empty for all.
-    pub namespace: String,
-    pub outage_grace: std::time::Duration,
+    /// `None` for all.
+    pub namespace: Option<String>,
+    pub outage_grace: Duration,
+    pub resync: Duration,
 }
 
-/// Why a pass over an object stopped early.
+/// The step at which a reconcile stopped.
 #[derive(Debug, thiserror::Error)]
-pub enum Interruption {
-    #[error(transparent)]
+pub enum Error {
+    #[error("cannot read {0}: {1}")]
+    Read(&'static str, Failure),
+    #[error("cannot read the tenant cluster: {0}")]
+    Tenant(Failure),
+    #[error("cannot write the {0}: {1}")]
+    Write(&'static str, Failure),
+    #[error("a call to the server failed: {0}")]
     Call(#[from] CallError),
-    #[error(transparent)]
-    Kubernetes(#[from] Failure),
+    #[error("it does not settle: something undoes its writes, or the servers' clocks differ")]
+    Unsettled,
 }
 
 /// Runs `controller` until `stop`, holding the lease `name` if asked to.
@@ -73,28 +92,31 @@ pub async fn run<F: Future<Output = ()>>(
     stop: CancellationToken,
     controller: impl FnOnce(Context) -> F,
 ) -> anyhow::Result<()> {
+    health::exit_on_panic();
     let context = Context {
         api: Api::new(config.clone()).map_err(anyhow::Error::from_boxed)?,
         client: Client::new(options.remote, CONNECTIONS)?,
-        namespace: options.namespace.unwrap_or_default(),
+        namespace: options.namespace,
         outage_grace: options.outage_grace,
+        resync: options.resync,
     };
     // Controllers with a namespace each must not compete for one lease.
-    let lease = if context.namespace.is_empty() {
-        name.to_owned()
-    } else {
-        format!("{name}.{}", context.namespace)
+    let lease = match &context.namespace {
+        Some(namespace) => format!("{name}.{namespace}"),
+        None => name.to_owned(),
     };
     let stopping = stop.clone();
-    probes::serve(metrics_listen, METRICS.of_controller(), || (), move || !stopping.is_cancelled())
-        .await?;
+    let ready = move || {
+        if stopping.is_cancelled() { Err("it is shutting down".into()) } else { health::ready() }
+    };
+    probes::serve(metrics_listen, METRICS.of_controller(), || (), ready).await?;
     let work = async {
         METRICS.leader.set(1);
         tracing::info!("{name} is running");
         stop.run_until_cancelled(controller(context)).await;
     };
     if options.leader_elect {
-        return leader::hold(config, &lease, &stop, work).await;
+        return lease::hold(config, lease, &stop, work).await;
     }
     work.await;
     Ok(())

@@ -194,7 +194,7 @@ pub async fn run(
         metrics_listen,
         METRICS.of_server(),
         move || registry.measure(),
-        move || !stopping.is_cancelled(),
+        move || if stopping.is_cancelled() { Err("it is shutting down".into()) } else { Ok(()) },
     )
     .await?;
     tracing::info!(%address, tls = tls.is_some(), auth = ?options.auth, "serving gRPC");

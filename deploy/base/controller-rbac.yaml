@@ -24,7 +24,7 @@ rules:
     verbs: [create]
   - apiGroups: [infralb.io]
     resources: [loadbalancers]
-    verbs: [get, watch, update, delete, adopt]
+    verbs: [get, list, watch, update, delete, adopt]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -1,9 +1,11 @@
 //! The client that the controllers and the CLI share.
 
 use std::{
-    hash::{DefaultHasher, Hash, Hasher},
-    sync::Arc,
-    time::Duration,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, SystemTime},
 };
 
 use parking_lot::Mutex;
@@ -15,120 +17,105 @@ use tonic::{
 };
 
 use super::{
-    Remote,
-    doubts::Doubts,
-    status::{CallError, SERVER_UNREACHABLE},
+    Remote, legacy,
+    status::CallError,
     v1::{self, load_balancer_service_client::LoadBalancerServiceClient as Stub},
 };
-use crate::{model::Reason, telemetry};
+use crate::telemetry;
 
-/// Beyond any `wait`. It leaves the server time to say that an infra cluster is slow.
+/// It leaves the server time to say that an infra cluster is slow.
 const DEADLINE: Duration = Duration::from_secs(45);
 const TOKEN_REREAD: Duration = Duration::from_secs(1);
 
 type Result<T, E = CallError> = std::result::Result<T, E>;
 
-/// Keeps several connections, which a Kubernetes Service spreads over the replicas. One owner's
-/// calls stay on one of them, so it reads its own writes, and move on only when that one fails.
+/// Keeps several connections, which a Kubernetes Service spreads over the replicas. Calls take
+/// them in turn, and move on when one fails.
 #[derive(Clone)]
-pub struct Client(Arc<Shared>);
+pub struct Client(Arc<Pool>);
 
-struct Shared {
+struct Pool {
     remote: Remote,
     each: usize,
-    lanes: Mutex<Lanes>,
+    connections: Mutex<Connections>,
+    next: AtomicUsize,
     token: Mutex<Option<(Instant, AsciiMetadataValue)>>,
-    doubts: Mutex<Doubts>,
 }
 
-struct Lanes {
+struct Connections {
     stubs: Vec<Stub<Channel>>,
-    files: Vec<Option<std::time::SystemTime>>,
+    /// When the certificate files that they use were last changed.
+    files: Vec<Option<SystemTime>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Delivery {
+    /// It is sent on another connection if one fails.
+    Repeated,
+    /// The caller has to know that it went unanswered.
+    Once,
+    /// Repeated, and with no deadline once it is open.
+    Stream,
 }
 
 impl Client {
     /// Opens `each` connections to every server, when they are first needed.
     pub fn new(remote: Remote, each: usize) -> anyhow::Result<Self> {
-        let lanes = Mutex::new(Lanes { files: remote.modified(), stubs: remote.channels(each)? });
-        let client = Self(Arc::new(Shared {
+        let connections =
+            Mutex::new(Connections { files: remote.modified(), stubs: remote.channels(each)? });
+        let client = Self(Arc::new(Pool {
             remote,
             each,
-            lanes,
+            connections,
+            next: AtomicUsize::new(0),
             token: Mutex::default(),
-            doubts: Mutex::default(),
         }));
         client.token()?;
         Ok(client)
-    }
-
-    /// Notes that an earlier process may have left an Ensure of `owner` under way.
-    pub fn doubt(&self, owner: &v1::Owner) {
-        self.0.doubts.lock().raise(hash(Some(owner)), Instant::now());
-    }
-
-    /// How much longer an Ensure of `owner` may yet arrive. Only a Delete sent after that is final.
-    pub fn in_doubt(&self, owner: &v1::Owner) -> Option<Duration> {
-        self.0.doubts.lock().left(hash(Some(owner)), Instant::now())
     }
 
     pub async fn ensure(
         &self,
         request: v1::EnsureLoadBalancerRequest,
     ) -> Result<v1::EnsureLoadBalancerResponse> {
-        let call = Call { creates: true, ..Call::new(request.r#ref.as_ref(), request.wait) };
-        self.call(call, request, |mut stub, request| async move {
-            stub.ensure_load_balancer(request).await
-        })
-        .await
+        let delivery =
+            if request.create_token.is_empty() { Delivery::Repeated } else { Delivery::Once };
+        let send =
+            |mut stub: Stub<_>, request| async move { stub.ensure_load_balancer(request).await };
+        let mut reply = self.call(delivery, &request, send).await?;
+        legacy::complete(
+            reply.load_balancer.get_or_insert_default(),
+            request.endpoint_in_use.as_ref(),
+        );
+        Ok(reply)
     }
 
     pub async fn delete(
         &self,
         request: v1::DeleteLoadBalancerRequest,
     ) -> Result<v1::DeleteLoadBalancerResponse> {
-        let call = Call::new(request.r#ref.as_ref(), request.wait);
-        self.call(call, request, |mut stub, request| async move {
-            stub.delete_load_balancer(request).await
-        })
-        .await
+        let send =
+            |mut stub: Stub<_>, request| async move { stub.delete_load_balancer(request).await };
+        self.call(Delivery::Repeated, &request, send).await
     }
 
-    pub async fn get(&self, request: v1::GetEndpointRequest) -> Result<v1::LoadBalancer> {
-        let call = Call::new(request.r#ref.as_ref(), request.wait);
-        let reply = self.call(call, request, |mut stub, request| async move {
-            stub.get_endpoint(request).await
-        });
-        Ok(reply.await?.load_balancer.unwrap_or_default())
-    }
-
-    /// The infra namespace that `request` means, and the load balancer if there is one.
-    pub async fn find(
-        &self,
-        request: v1::GetEndpointRequest,
-    ) -> Result<(String, Option<v1::LoadBalancer>)> {
-        match self.get(request).await {
-            Ok(found) => Ok((found.namespace().to_owned(), Some(found))),
-            Err(error) => error
-                .namespace
-                .clone()
-                .filter(|_| error.is(Reason::ServiceNotFound))
-                .map(|namespace| (namespace, None))
-                .ok_or(error),
-        }
+    pub async fn get(&self, request: v1::GetEndpointRequest) -> Result<v1::GetEndpointResponse> {
+        let send = |mut stub: Stub<_>, request| async move { stub.get_endpoint(request).await };
+        let reply = self.call(Delivery::Repeated, &request, send).await;
+        let mut reply = reply.or_else(|error| legacy::absent(&request, error))?;
+        legacy::complete(
+            reply.load_balancer.get_or_insert_default(),
+            request.endpoint_in_use.as_ref(),
+        );
+        Ok(reply)
     }
 
     pub async fn watch(
         &self,
         target: v1::LoadBalancerRef,
     ) -> Result<Streaming<v1::WatchEndpointResponse>> {
-        let call = Call { deadline: None, ..Call::new(Some(&target), None) };
-        let request = v1::WatchEndpointRequest { r#ref: Some(target) };
-        self.call(
-            call,
-            request,
-            |mut stub, request| async move { stub.watch_endpoint(request).await },
-        )
-        .await
+        let send = |mut stub: Stub<_>, request| async move { stub.watch_endpoint(request).await };
+        self.call(Delivery::Stream, &v1::WatchEndpointRequest { r#ref: Some(target) }, send).await
     }
 
     /// Every page.
@@ -136,13 +123,11 @@ impl Client {
         &self,
         mut request: v1::ListLoadBalancersRequest,
     ) -> Result<Vec<v1::LoadBalancer>> {
-        let call = Call { owner: hash(request.owner.as_ref()), ..Call::new(None, None) };
         let mut all = Vec::new();
         loop {
-            let page = self.call(call, request.clone(), |mut stub, request| async move {
-                stub.list_load_balancers(request).await
-            });
-            let page = page.await?;
+            let send =
+                |mut stub: Stub<_>, request| async move { stub.list_load_balancers(request).await };
+            let page = self.call(Delivery::Repeated, &request, send).await?;
             all.extend(page.load_balancers);
             if page.next_page_token.is_empty() {
                 return Ok(all);
@@ -151,10 +136,49 @@ impl Client {
         }
     }
 
+    pub async fn prune(
+        &self,
+        request: v1::PruneLoadBalancersRequest,
+    ) -> Result<v1::PruneLoadBalancersResponse> {
+        let send =
+            |mut stub: Stub<_>, request| async move { stub.prune_load_balancers(request).await };
+        match self.call(Delivery::Repeated, &request, send).await {
+            Err(error) if error.code == Code::Unimplemented => self.prune_one_by_one(request).await,
+            reply => reply,
+        }
+    }
+
+    /// For a server of the first release, which has no Prune.
+    async fn prune_one_by_one(
+        &self,
+        request: v1::PruneLoadBalancersRequest,
+    ) -> Result<v1::PruneLoadBalancersResponse> {
+        let v1::PruneLoadBalancersRequest { owner, namespace, kubeconfig_secret, .. } = request;
+        let mut pruned = v1::PruneLoadBalancersResponse::default();
+        for found in self
+            .list(v1::ListLoadBalancersRequest {
+                owner,
+                namespace,
+                kubeconfig_secret,
+                ..Default::default()
+            })
+            .await?
+        {
+            let reply = self
+                .delete(v1::DeleteLoadBalancerRequest { r#ref: found.r#ref, ..Default::default() })
+                .await?;
+            if reply.outcome() == v1::DeleteOutcome::Deleting {
+                pruned.outcome = reply.outcome;
+                pruned.findings = reply.findings;
+            }
+        }
+        Ok(pruned)
+    }
+
     async fn call<In: Clone, Out, F>(
         &self,
-        Call { owner, deadline, creates }: Call,
-        message: In,
+        delivery: Delivery,
+        message: &In,
         send: impl Fn(Stub<Channel>, Request<In>) -> F,
     ) -> Result<Out>
     where
@@ -166,38 +190,32 @@ impl Client {
         if let Some(token) = self.token()? {
             metadata.insert("authorization", token);
         }
-        let (lane, mut attempt) = (usize::from(owner.to_le_bytes()[0]), 0);
+        let first = self.0.next.fetch_add(1, Relaxed);
+        let count = self.0.connections.lock().stubs.len();
+        let mut attempt = 0;
         loop {
-            let (stub, lanes) = {
-                let stubs = &self.0.lanes.lock().stubs;
-                (stubs[(lane + attempt) % stubs.len()].clone(), stubs.len())
-            };
+            let stub = self.0.connections.lock().stubs[(first % count + attempt) % count].clone();
             let mut request =
                 Request::from_parts(metadata.clone(), http::Extensions::new(), message.clone());
-            if let Some(deadline) = deadline {
-                request.set_timeout(deadline);
+            if delivery != Delivery::Stream {
+                request.set_timeout(DEADLINE);
             }
-            let reply = timeout(deadline.unwrap_or(DEADLINE), send(stub, request)).await;
-            let error = match reply
-                .unwrap_or_else(|_| Err(Status::deadline_exceeded("the deadline passed")))
-            {
-                Ok(reply) => {
-                    self.0.doubts.lock().answered(owner, Instant::now());
-                    return Ok(reply.into_inner());
-                }
-                Err(status) => CallError::from(status),
+            let error = match timeout(DEADLINE, send(stub, request)).await {
+                Ok(Ok(reply)) => return Ok(reply.into_inner()),
+                Ok(Err(status)) => CallError::from(status),
+                Err(_) => CallError::from(Status::deadline_exceeded("the deadline passed")),
             };
-            if creates && error.is_outage() {
-                self.0.doubts.lock().raise(owner, Instant::now());
-            }
-            attempt += 1;
-            if error.reason != SERVER_UNREACHABLE
-                || matches!(error.code, Code::DeadlineExceeded | Code::Cancelled)
+            if !error.is_server_unreachable()
+                || matches!(
+                    error.code,
+                    Code::DeadlineExceeded | Code::Cancelled | Code::Unimplemented
+                )
             {
                 return Err(error);
             }
             self.reload_certificates();
-            if attempt >= lanes {
+            attempt += 1;
+            if attempt >= count || delivery == Delivery::Once {
                 return Err(error);
             }
         }
@@ -205,61 +223,23 @@ impl Client {
 
     /// Rotated certificates matter only to a new connection, so this runs when one fails.
     fn reload_certificates(&self) {
-        let (mut lanes, files) = (self.0.lanes.lock(), self.0.remote.modified());
-        if lanes.files != files {
+        let mut connections = self.0.connections.lock();
+        let files = self.0.remote.modified();
+        if connections.files != files {
             match self.0.remote.channels(self.0.each) {
-                Ok(stubs) => *lanes = Lanes { stubs, files },
+                Ok(stubs) => *connections = Connections { stubs, files },
                 Err(error) => {
-                    tracing::warn!(
-                        error = format!("{error:#}"),
-                        "keeping the earlier certificates"
-                    );
+                    tracing::warn!(error = format!("{error:#}"), "keeping the earlier certificates")
                 }
             }
         }
     }
 
     fn token(&self) -> Result<Option<AsciiMetadataValue>> {
-        let Some(path) = &self.0.remote.token_file else { return Ok(None) };
         let mut cached = self.0.token.lock();
         if cached.as_ref().is_none_or(|(read, _)| read.elapsed() > TOKEN_REREAD) {
-            let unusable = |words: &dyn std::fmt::Display| {
-                let message = format!(
-                    "cannot use the token in {}: {words}. Check --token-file.",
-                    path.display()
-                );
-                CallError::from(Status::from(Reason::CallerUnknown.error(message)))
-            };
-            let text = std::fs::read_to_string(path).map_err(|error| unusable(&error))?;
-            let header = format!("Bearer {}", text.trim_start_matches('\u{feff}').trim());
-            let mut value = AsciiMetadataValue::try_from(header)
-                .map_err(|_| unusable(&"it is not one line of text"))?;
-            value.set_sensitive(true);
-            *cached = Some((Instant::now(), value));
+            *cached = self.0.remote.read_token()?.map(|token| (Instant::now(), token));
         }
         Ok(cached.as_ref().map(|(_, token)| token.clone()))
     }
-}
-
-#[derive(Clone, Copy)]
-struct Call {
-    /// The owner's hash.
-    owner: u64,
-    /// A watch has none.
-    deadline: Option<Duration>,
-    creates: bool,
-}
-
-impl Call {
-    fn new(target: Option<&v1::LoadBalancerRef>, wait: Option<prost_types::Duration>) -> Self {
-        let wait: Duration = wait.and_then(|wait| wait.try_into().ok()).unwrap_or_default();
-        let owner = hash(target.and_then(|target| target.owner.as_ref()));
-        Self { owner, deadline: Some(DEADLINE + wait), creates: false }
-    }
-}
-
-fn hash(owner: Option<&v1::Owner>) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    owner.hash(&mut hasher);
-    hasher.finish()
 }

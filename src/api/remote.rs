@@ -6,9 +6,13 @@ use std::{
 };
 
 use anyhow::{Context, bail};
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use tonic::{
+    metadata::AsciiMetadataValue,
+    transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
+};
 
 use super::v1::load_balancer_service_client::LoadBalancerServiceClient as Stub;
+use crate::model::{Error, Reason};
 
 const PING: Duration = Duration::from_secs(5);
 
@@ -30,7 +34,7 @@ pub struct Remote {
     server_ca: Option<PathBuf>,
     /// A ServiceAccount token for the audience `infralb`, read again as it rotates
     #[arg(long, env = "INFRALB_TOKEN_FILE", value_name = "FILE")]
-    pub(super) token_file: Option<PathBuf>,
+    token_file: Option<PathBuf>,
     /// A PEM certificate, for a server that has --client-ca
     #[arg(long, env = "INFRALB_CLIENT_CERT", value_name = "FILE", requires = "client_key")]
     client_cert: Option<PathBuf>,
@@ -50,14 +54,31 @@ impl Remote {
             .collect()
     }
 
+    /// The value of the header `authorization`.
+    pub(super) fn read_token(&self) -> Result<Option<AsciiMetadataValue>, Error> {
+        let Some(path) = &self.token_file else { return Ok(None) };
+        let unusable = |words: &dyn std::fmt::Display| {
+            Reason::CallerUnknown.error(format!(
+                "cannot use the token in {}: {words}. Check --token-file.",
+                path.display()
+            ))
+        };
+        let text = std::fs::read_to_string(path).map_err(|error| unusable(&error))?;
+        let header = format!("Bearer {}", text.trim_start_matches('\u{feff}').trim());
+        let mut value = AsciiMetadataValue::try_from(header)
+            .map_err(|_| unusable(&"it is not one line of text"))?;
+        value.set_sensitive(true);
+        Ok(Some(value))
+    }
+
     pub(super) fn channels(&self, each: usize) -> anyhow::Result<Vec<Stub<Channel>>> {
         let endpoints = self
             .server
             .iter()
             .map(|url| self.endpoint(url.trim()))
             .collect::<anyhow::Result<Vec<_>>>()?;
-        let lanes = endpoints.iter().cycle().take(each * endpoints.len());
-        Ok(lanes
+        let connections = endpoints.iter().cycle().take(each * endpoints.len());
+        Ok(connections
             .map(|endpoint| Stub::new(endpoint.connect_lazy()).max_decoding_message_size(64 << 20))
             .collect())
     }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{enums::Wire, v1};
 use crate::model::{
-    Address, AddressKind, Deleted, Endpoint, Ensured, Finding, LoadBalancer, Page, Port, Pruned,
-    State,
+    Address, AddressKind, Deleted, Endpoint, Ensured, Finding, FindingReason, LoadBalancer, Page,
+    Port, Pruned, State,
 };
 
 fn all<T: Into<U>, U>(items: Vec<T>) -> Vec<U> {
@@ -141,15 +141,23 @@ impl v1::Endpoint {
     }
 }
 
-impl v1::LoadBalancer {
-    /// Without those of a kind that a later server has added.
-    pub(crate) fn known_addresses(&self) -> impl Iterator<Item = Address> {
-        self.addresses.iter().filter_map(|address| {
-            Some(Address {
-                kind: AddressKind::from_wire(address.kind)?,
-                endpoint: address.endpoint.as_ref()?.to_model()?,
-            })
+impl v1::Address {
+    /// `None` for a kind that a later server has added.
+    pub(crate) fn to_model(&self) -> Option<Address> {
+        Some(Address {
+            kind: AddressKind::from_wire(self.kind)?,
+            endpoint: self.endpoint.as_ref()?.to_model()?,
         })
+    }
+}
+
+impl v1::LoadBalancer {
+    pub(crate) fn known_addresses(&self) -> impl Iterator<Item = Address> {
+        self.addresses.iter().filter_map(v1::Address::to_model)
+    }
+
+    pub(crate) fn has_finding(&self, reason: FindingReason) -> bool {
+        self.findings.iter().any(|finding| finding.reason.parse() == Ok(reason))
     }
 
     /// The infra namespace, with the default filled in.

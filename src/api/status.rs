@@ -9,7 +9,7 @@ use crate::model::{Error, Reason, text};
 
 const DOMAIN: &str = "infralb.io";
 /// The reason that clients give a call which infralb's server never answered.
-pub const SERVER_UNREACHABLE: &str = "SERVER_UNREACHABLE";
+const SERVER_UNREACHABLE: &str = "SERVER_UNREACHABLE";
 
 fn code(reason: Reason) -> Code {
     use Reason::*;
@@ -71,6 +71,7 @@ pub struct CallError {
     pub message: String,
     /// The infra namespace that the call was about, where the server had worked it out.
     pub namespace: Option<String>,
+    pub retry_after: Option<Duration>,
 }
 
 impl CallError {
@@ -85,9 +86,19 @@ impl CallError {
             .any(|reason| self.is(reason))
     }
 
+    pub fn is_server_unreachable(&self) -> bool {
+        self.reason == SERVER_UNREACHABLE
+    }
+
     /// Whether the call says nothing of the load balancer, only that it could not be reached.
     pub fn is_outage(&self) -> bool {
-        self.reason == SERVER_UNREACHABLE || matches!(self.code, Code::Unavailable | Code::Aborted)
+        self.is_server_unreachable() || matches!(self.code, Code::Unavailable | Code::Aborted)
+    }
+}
+
+impl From<Error> for CallError {
+    fn from(error: Error) -> Self {
+        Status::from(error).into()
     }
 }
 
@@ -102,6 +113,7 @@ impl From<Status> for CallError {
                 reason: text::plain(&info.reason),
                 message: text::plain(status.message()),
                 namespace,
+                retry_after: status.get_details_retry_info().and_then(|info| info.retry_delay),
             };
         }
         let words = status.source().map_or_else(|| text::relay(status.message()), text::chain);
@@ -117,6 +129,6 @@ impl From<Status> for CallError {
                 ),
             ),
         };
-        Self { code, reason: reason.into(), message, namespace: None }
+        Self { code, reason: reason.into(), message, namespace: None, retry_after: None }
     }
 }

@@ -8,7 +8,7 @@ use clap::{Args, builder::BoolishValueParser};
 use super::{daemon::kubeconfig, output::Format};
 use crate::{
     api::{MAX_WAIT, Remote, client::Client, parse_port, v1},
-    controller::{ADAPTERS, InfraCluster, target_of},
+    capi::{ADAPTERS, InfraCluster, Subject},
     k8s::Api,
     model::{
         Address, IpFamily, IpFamilyPolicy, ServiceType, TrafficPolicy, flag, name, text::quote,
@@ -292,8 +292,13 @@ impl Named {
             .document(&adapter.kind.one(&namespace, object))
             .await
             .with_context(|| format!("cannot read the {shown}"))?;
-        let (target, published) = target_of(adapter, &found).with_context(|| format!("no Cluster owns the {shown} yet, so it has no load balancer. Check its Cluster's infrastructureRef."))?;
-        Ok(Chosen { target, published, complaint: found.complaint() })
+        let subject = Subject { adapter, object: &found };
+        let placement = subject.placement().with_context(|| format!("no Cluster owns the {shown} yet, so it has no load balancer. Check its Cluster's infrastructureRef."))?;
+        Ok(Chosen {
+            target: subject.target(&placement),
+            published: placement.published,
+            complaint: found.complaint(),
+        })
     }
 
     /// For the commands that write: an object's load balancer is its controller's to change.

@@ -87,7 +87,7 @@ pub async fn get(args: args::Get) -> anyhow::Result<Exit> {
         published_address: chosen.published.map(Into::into),
         ..Default::default()
     };
-    let mut balancer = client.get(request).await?;
+    let mut balancer = client.get(request).await?.load_balancer.unwrap_or_default();
     let exit = settle(&client, &chosen.target, &mut balancer, args.wait.wait).await?;
     args.named.common.output.print("LoadBalancer", &balancer, || output::details(&balancer))?;
     Ok(exit)
@@ -110,10 +110,15 @@ pub async fn watch(args: args::Named) -> anyhow::Result<Exit> {
     let mut last = None;
     follow(&args.common.client()?, &args.choose().await?.target, |balancer| {
         // The stream also tells of changes to the Service that do not show here.
-        if last.as_ref() != Some(&balancer) {
+        let shown = Some(v1::LoadBalancer {
+            version: String::new(),
+            published_address: None,
+            ..balancer.clone()
+        });
+        if last != shown {
             args.common.output.print("LoadBalancer", &balancer, || output::line(&balancer))?;
         }
-        last = Some(balancer);
+        last = shown;
         Ok(true)
     })
     .await?;
@@ -126,13 +131,13 @@ pub async fn delete(args: args::Delete) -> anyhow::Result<Exit> {
         r#ref: Some(target.clone()),
         keep_service: args.keep_service,
         delete_empty_namespace: args.delete_namespace,
+        dry_run: args.dry_run,
         ..Default::default()
     };
-    let mut reply = if args.dry_run {
-        foresee(&client, &request).await?
-    } else {
-        client.delete(request.clone()).await?
-    };
+    if args.dry_run {
+        require_dry_run(&client, &target).await?;
+    }
+    let mut reply = client.delete(request.clone()).await?;
     if let Some(wait) = args.wait.wait.filter(|_| reply.outcome() == v1::DeleteOutcome::Deleting) {
         wait_while(&client, &target, v1::State::Deleting, wait).await?;
         reply = client.delete(request).await?;
@@ -160,23 +165,17 @@ pub async fn delete(args: args::Delete) -> anyhow::Result<Exit> {
     Ok(exit)
 }
 
-/// What a Delete would answer, from a read.
-async fn foresee(
-    client: &Client,
-    request: &v1::DeleteLoadBalancerRequest,
-) -> anyhow::Result<v1::DeleteLoadBalancerResponse> {
-    let (_, found) = client
-        .find(v1::GetEndpointRequest { r#ref: request.r#ref.clone(), ..Default::default() })
-        .await?;
-    let outcome = match found {
-        None => v1::DeleteOutcome::Absent,
-        Some(found)
-            if found.owner() != request.r#ref.as_ref().and_then(|target| target.owner.as_ref()) =>
-        {
-            v1::DeleteOutcome::NotOwned
-        }
-        Some(_) if request.keep_service => v1::DeleteOutcome::Released,
-        Some(_) => v1::DeleteOutcome::Deleted,
+/// A server of the first release would ignore `dry_run`, and delete.
+async fn require_dry_run(client: &Client, target: &v1::LoadBalancerRef) -> anyhow::Result<()> {
+    let request = v1::GetEndpointRequest {
+        r#ref: Some(target.clone()),
+        allow_absent: true,
+        ..Default::default()
     };
-    Ok(v1::DeleteLoadBalancerResponse { outcome: outcome.into(), ..Default::default() })
+    let reply = client.get(request).await?;
+    anyhow::ensure!(
+        !reply.create_token.is_empty(),
+        "this server has no dry run for delete. Upgrade it."
+    );
+    Ok(())
 }

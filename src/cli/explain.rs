@@ -11,8 +11,10 @@ use super::{
 };
 use crate::{
     api::{status::CallError, v1},
-    model::{FindingReason, Reason, text::plain},
-    reconcile::camel_case,
+    model::{
+        FindingReason, Reason,
+        text::{camel_case, plain},
+    },
 };
 
 const LINKS: [&str; 5] = ["credentials", "namespace", "Service", "address", "backends"];
@@ -70,7 +72,14 @@ pub async fn run(args: Named) -> anyhow::Result<Exit> {
         published_address: chosen.published.clone().map(Into::into),
         ..Default::default()
     };
-    let links = chain(&chosen, args.common.client()?.get(request).await)?;
+    let links = chain(
+        &chosen,
+        args.common
+            .client()?
+            .get(request)
+            .await
+            .map(|reply| reply.load_balancer.unwrap_or_default()),
+    )?;
     output::print(&match args.common.output {
         Format::Table => draw(&links),
         Format::Json => serde_json::to_string_pretty(&links)? + "\n",

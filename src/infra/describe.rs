@@ -12,7 +12,7 @@ use crate::{
     k8s::{Failure, Record},
     model::{
         Address, AddressKind, Endpoint, Finding, FindingReason, IpFamily, LoadBalancer, Place,
-        Port, ServiceType, Severity, State, Target, Version, text,
+        Port, ServiceType, State, Target, Version, text,
     },
 };
 
@@ -133,8 +133,9 @@ fn findings(
         }
         State::Pending => [failures, lost].concat(),
         State::Ready | State::Absent => {
-            // It has an address, so what the implementation reports need not stop traffic.
-            failures.iter_mut().for_each(|failure| failure.severity = Severity::Warning);
+            failures
+                .iter_mut()
+                .for_each(|failure| failure.severity = failure.severity_when_ready());
             let on_node = addresses.first().filter(|first| first.kind == AddressKind::Node);
             failures.extend(on_node.map(|first| unstable(service, first)));
             [lost, failures].concat()

@@ -22,9 +22,21 @@ pub struct Cache<T> {
     health: watch::Sender<Health>,
 }
 
-/// Told of each object that changed, with its earlier and its new state.
-pub trait Observer<T>: Fn(Option<&T>, Option<&T>) {}
-impl<T, F: Fn(Option<&T>, Option<&T>)> Observer<T> for F {}
+/// Told of what happens to the objects.
+pub trait Observer<T> {
+    /// With the earlier and the new state. An object can also leave because it is no longer wanted,
+    /// or because a new list lacks it.
+    fn changed(&self, old: Option<&T>, new: Option<&T>);
+
+    /// The watch has said that the object was deleted, in this state. [`Self::changed`] follows.
+    fn deleted(&self, _last: &Arc<T>) {}
+}
+
+impl<T, F: Fn(Option<&T>, Option<&T>)> Observer<T> for F {
+    fn changed(&self, old: Option<&T>, new: Option<&T>) {
+        self(old, new);
+    }
+}
 
 impl<T: Record> Cache<T> {
     pub fn new() -> Self {
@@ -53,6 +65,11 @@ impl<T: Record> Cache<T> {
             Health::Broken(failure) => Err(failure),
             _ => Ok(()),
         }
+    }
+
+    /// Waits until it is live.
+    pub async fn live(&self) {
+        self.reaches(|health| matches!(health, Health::Live)).await;
     }
 
     /// Waits until it fails.
@@ -116,7 +133,7 @@ impl<T: Record> Cache<T> {
     }
 
     /// Lists, then watches until something fails. The cache is live only in between.
-    pub async fn follow(&self, api: &Api, source: &Source, observer: impl Observer<T>) -> Failure {
+    pub async fn follow(&self, api: &Api, source: &Source, observer: &impl Observer<T>) -> Failure {
         let Err(failure) = self.run(api, source, observer).await;
         self.health.send_replace(Health::Broken(failure.clone()));
         failure
@@ -126,7 +143,7 @@ impl<T: Record> Cache<T> {
         &self,
         api: &Api,
         source: &Source,
-        observer: impl Observer<T>,
+        observer: &impl Observer<T>,
     ) -> Result<Infallible, Failure> {
         self.health.send_replace(Health::Starting);
         self.items.write().restart();
@@ -135,7 +152,7 @@ impl<T: Record> Cache<T> {
         let changes = self.items.write().replace(listed, version);
         self.health.send_replace(Health::Live);
         for (old, new) in changes {
-            observer(old.as_deref(), new.as_deref());
+            observer.changed(old.as_deref(), new.as_deref());
         }
         loop {
             let opened = Instant::now();
@@ -150,14 +167,17 @@ impl<T: Record> Cache<T> {
                 };
                 version = item.version();
                 let item = Arc::new(item);
-                let new = Some(item.clone()).filter(|item| present && item.wanted());
+                let new = (present && item.wanted()).then(|| item.clone());
+                if !present {
+                    observer.deleted(&item);
+                }
                 let Some((old, new)) = self.items.write().saw(item.key(), version, new) else {
                     continue;
                 };
                 // An object that this process deleted has left the cache already.
                 let old = old.or(Some(item).filter(|item| !present && item.wanted()));
                 if old.is_some() || new.is_some() {
-                    observer(old.as_deref(), new.as_deref());
+                    observer.changed(old.as_deref(), new.as_deref());
                 }
             }
             if opened.elapsed() < Duration::from_secs(1) {

@@ -175,7 +175,7 @@ impl<T: Record> Scoped<T> {
         let task = tokio::spawn(async move {
             sleep_until(started).await;
             let observe = |old: Option<&T>, new: Option<&T>| observer(&signals, old, new);
-            let failure = followed.follow(&api, &source, observe).await;
+            let failure = followed.follow(&api, &source, &observe).await;
             // Only a cache that was in use leaves anyone to tell.
             if followed.was_live() {
                 tracing::info!(server = api.server(), ?source, %failure, "a watch broke");

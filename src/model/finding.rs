@@ -52,6 +52,17 @@ pub struct Finding {
     pub stage: Stage,
 }
 
+impl Finding {
+    /// On a Service that has an address, what an implementation reports need not stop traffic.
+    pub fn severity_when_ready(&self) -> Severity {
+        use FindingReason::{AddressPoolExhausted, NoNodes, ProviderError};
+        match self.reason {
+            AddressPoolExhausted | NoNodes | ProviderError => Severity::Warning,
+            _ => self.severity,
+        }
+    }
+}
+
 impl FindingReason {
     /// A finding with this reason's usual severity and stage.
     pub fn finding(self, message: impl Into<String>, remedy: impl Into<String>) -> Finding {

@@ -65,6 +65,12 @@ pub fn some_of<T: AsRef<str>>(items: &[T]) -> String {
     }
 }
 
+/// A reason as conditions and Events spell it.
+pub fn camel_case(reason: &str) -> String {
+    let words = reason.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    words.map(|word| word[..1].to_ascii_uppercase() + &word[1..].to_ascii_lowercase()).collect()
+}
+
 /// An error with all of its causes.
 pub fn chain(error: &(dyn Error + 'static)) -> String {
     let mut text = String::new();

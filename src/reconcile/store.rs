@@ -1,18 +1,19 @@
 //! Caches that restart by themselves, of kinds that may be installed later.
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc};
 
+use futures::future::{Either, select};
 use tokio::{
     sync::{
-        Notify,
-        mpsc::{UnboundedReceiver, unbounded_channel},
+        Notify, OnceCell,
+        mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
     },
     time::sleep,
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Backoff;
-use crate::k8s::{Api, Cache, Key, Kind, Record, Signals, Source, Stamp};
+use super::{Backoff, Context, health::Blocker};
+use crate::k8s::{Api, Cache, Key, Kind, Observer, Record, Signals, Source, Stamp};
 
 const CRD: Kind =
     Kind::new("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");
@@ -32,45 +33,64 @@ impl<T> std::ops::Deref for Store<T> {
 }
 
 impl<T: Record> Store<T> {
-    /// `observer` gets the earlier and the new state of each object that changes.
     pub fn start(
         api: &Api,
         source: Source,
-        observer: impl Fn(Option<&T>, Option<&T>) + Send + Sync + 'static,
+        observer: impl Observer<T> + Send + Sync + 'static,
     ) -> Self {
         Self::follow(api, vec![source], None, observer)
     }
 
+    /// `crd` is set for a kind of the management cluster that the controller cannot work without.
     fn follow(
         api: &Api,
         versions: Vec<Source>,
-        installed: Option<(Catalog, Key)>,
-        observer: impl Fn(Option<&T>, Option<&T>) + Send + Sync + 'static,
+        crd: Option<(Catalog, Kind)>,
+        observer: impl Observer<T> + Send + Sync + 'static,
     ) -> Self {
-        let (api, cache) = (api.clone(), Arc::new(Cache::new()));
+        let api = api.clone();
+        let cache = Arc::new(Cache::new());
         let followed = cache.clone();
         let task = tokio::spawn(async move {
             let mut backoff = Backoff::default();
             let mut logged = String::new();
+            let mut blocker = None;
             loop {
                 for source in &versions {
-                    let failure = followed.follow(&api, source, &observer).await;
-                    if followed.was_live() {
-                        backoff = Backoff::default();
-                        logged.clear();
-                    }
-                    if failure.is_unserved() && installed.is_some() {
+                    let failure = match select(
+                        pin!(followed.follow(&api, source, &observer)),
+                        pin!(followed.live()),
+                    )
+                    .await
+                    {
+                        Either::Left((failure, _)) => failure,
+                        Either::Right(((), following)) => {
+                            blocker.take();
+                            logged.clear();
+                            backoff = Backoff::default();
+                            following.await
+                        }
+                    };
+                    if failure.is_unserved() && crd.is_some() {
+                        blocker.take();
                         continue;
                     }
                     if std::mem::replace(&mut logged, failure.to_string()) != logged {
                         tracing::warn!(server = api.server(), ?source, %failure, "cannot watch; trying again");
                     }
+                    if let Some((_, kind)) = &crd {
+                        blocker.replace(Blocker::new(format!(
+                            "cannot list and watch {}: {failure}",
+                            kind.plural
+                        )));
+                    }
                     break;
                 }
-                match &installed {
-                    Some((catalog, crd)) if catalog.lacks(crd).await => {
-                        tracing::info!("waiting for the CRD {crd} to be installed");
-                        catalog.gains(crd).await;
+                match &crd {
+                    Some((catalog, kind)) if catalog.lacks(*kind).await => {
+                        blocker.take();
+                        tracing::info!("waiting for the CRD {} to be installed", kind.qualified());
+                        catalog.gains(*kind).await;
                         backoff = Backoff::default();
                     }
                     _ => sleep(backoff.next()).await,
@@ -84,63 +104,67 @@ impl<T: Record> Store<T> {
 /// Knows which CRDs are installed, so that nothing polls for a missing one.
 #[derive(Clone)]
 pub struct Catalog {
-    api: Api,
-    crds: Arc<tokio::sync::OnceCell<Store<Stamp>>>,
+    context: Context,
+    crds: Arc<OnceCell<Store<Stamp>>>,
     signals: Signals,
 }
 
 impl Catalog {
-    pub fn new(api: &Api) -> Self {
-        Self { api: api.clone(), crds: Arc::default(), signals: Signals::default() }
+    pub fn new(context: &Context) -> Self {
+        Self { context: context.clone(), crds: Arc::default(), signals: Signals::default() }
     }
 
     /// Follows the first of `versions` that is served.
     pub fn store<T: Record>(
         &self,
         versions: &[Kind],
-        namespace: &str,
-        observer: impl Fn(Option<&T>, Option<&T>) + Send + Sync + 'static,
+        observer: impl Observer<T> + Send + Sync + 'static,
     ) -> Store<T> {
+        let namespace = self.context.namespace.as_deref().unwrap_or_default();
         let sources = versions.iter().map(|kind| Source::new(*kind, namespace)).collect();
-        let crd = versions.first().map(|kind| (self.clone(), Key::new("", &kind.qualified())));
-        Store::follow(&self.api, sources, crd, observer)
+        let crd = versions.first().map(|kind| (self.clone(), *kind));
+        Store::follow(&self.context.api, sources, crd, observer)
     }
 
     /// False also where CRDs may not be watched; the store then retries instead.
-    pub(super) async fn lacks(&self, crd: &Key) -> bool {
+    pub async fn lacks(&self, kind: Kind) -> bool {
         let start = async || {
             let signals = self.signals.clone();
-            Store::start(
-                &self.api,
-                Source::new(CRD, "").only_metadata(),
-                move |_, new: Option<&Stamp>| {
-                    new.inspect(|crd| signals.wake(&crd.key()));
-                },
-            )
+            let wake = move |_: Option<&Stamp>, new: Option<&Stamp>| {
+                if let Some(crd) = new {
+                    signals.wake(&crd.key());
+                }
+            };
+            Store::start(&self.context.api, Source::new(CRD, "").only_metadata(), wake)
         };
         let crds = self.crds.get_or_init(start).await;
-        crds.started().await.is_ok() && crds.get(crd).is_none()
+        crds.started().await.is_ok() && crds.get(&Key::new("", &kind.qualified())).is_none()
     }
 
-    async fn gains(&self, crd: &Key) {
+    async fn gains(&self, kind: Kind) {
         let wakeup = Arc::new(Notify::new());
-        let _subscription = self.signals.subscribe(crd.clone(), &wakeup);
-        while self.lacks(crd).await {
+        let _subscription = self.signals.subscribe(Key::new("", &kind.qualified()), &wakeup);
+        while self.lacks(kind).await {
             wakeup.notified().await;
         }
     }
 }
 
 /// An observer that sends the key of each object that another process changed.
-pub fn changes<T: Record>()
--> (impl Fn(Option<&T>, Option<&T>) + Send + Sync + 'static, UnboundedReceiver<Key>) {
+pub struct Changes(UnboundedSender<Key>);
+
+pub fn changes() -> (Changes, UnboundedReceiver<Key>) {
     let (sender, receiver) = unbounded_channel();
-    let observer = move |old: Option<&T>, new: Option<&T>| {
+    (Changes(sender), receiver)
+}
+
+impl<T: Record> Observer<T> for Changes {
+    fn changed(&self, old: Option<&T>, new: Option<&T>) {
         // A write of this process is in the store before the watch brings it.
-        let own_write = old.zip(new).is_some_and(|(old, new)| old.version() == new.version());
-        if let Some(object) = new.or(old).filter(|_| !own_write) {
-            sender.send(object.key()).ok();
+        if old.map(T::version) != new.map(T::version)
+            && let Some(object) = new.or(old)
+        {
+            self.0.send(object.key()).ok();
         }
-    };
-    (observer, receiver)
+    }
 }

@@ -4,13 +4,13 @@ use std::{
     collections::{HashMap, hash_map::Entry},
     pin::pin,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use futures::future::OptionFuture;
+use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, Semaphore},
@@ -19,18 +19,18 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::Interruption;
+use super::{Error, while_leading};
 use crate::{k8s::Key, telemetry::metrics::METRICS};
 
-/// When an object's next pass is due.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// When an object's next pass is due. A change always brings it forward.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Next {
-    /// When something changes.
+    /// At the resync.
+    #[default]
     OnChange,
-    /// After this long, or when something changes.
     After(Duration),
-    /// After a growing delay, or when something changes.
-    Retry,
+    /// After a growing delay, and no sooner than this.
+    Retry(Duration),
     /// Never, unless the object comes back: its task ends.
     Forget,
 }
@@ -40,12 +40,10 @@ pub trait Worker: Send + 'static {
     /// For metrics and spans.
     fn kind(&self) -> &'static str;
 
-    fn turns(&self) -> &Arc<Turns>;
+    fn reconcile(&mut self) -> impl Future<Output = Result<Next, Error>> + Send;
 
-    fn pass(&mut self) -> impl Future<Output = Result<Next, Interruption>> + Send;
-
-    /// Returns when there is news other than a change of the object itself.
-    fn news(&mut self) -> impl Future<Output = ()> + Send;
+    /// Returns when something other than the object has changed.
+    fn changed(&mut self) -> impl Future<Output = ()> + Send;
 }
 
 /// Doubles from 100 ms to 15 s, with jitter so that a fleet does not retry in step.
@@ -61,16 +59,16 @@ impl Backoff {
     }
 }
 
-/// Limits the passes that run at once. Retries queue apart, and a stuck pass gives up its turn,
+/// Limits the passes that run at once. Retries queue apart, and a stuck pass gives up its permit,
 /// so objects of a dead cluster cannot crowd out the others.
-pub struct Turns {
+pub struct Limiter {
     fresh: Semaphore,
     retries: Semaphore,
-    /// How many passes have ended within their turn.
+    /// How many passes have ended within their permit.
     ended: AtomicUsize,
 }
 
-impl Turns {
+impl Limiter {
     const TICK: Duration = Duration::from_millis(500);
     const MAX_TICKS: u8 = 8;
 
@@ -83,7 +81,7 @@ impl Turns {
     }
 
     /// While other passes end, a slow one means a busy API server, and more would swamp it.
-    async fn hold<T>(&self, turn: impl Sized, pass: impl Future<Output = T>) -> T {
+    async fn hold<T>(&self, permit: impl Sized, pass: impl Future<Output = T>) -> T {
         let mut pass = pin!(pass);
         for _ in 0..Self::MAX_TICKS {
             let ended = self.ended.load(Relaxed);
@@ -95,14 +93,17 @@ impl Turns {
                 break;
             }
         }
-        drop(turn);
+        drop(permit);
         pass.await
     }
 }
 
 /// The running tasks. Dropping the last handle stops them.
-#[derive(Default)]
-pub struct Tasks(Mutex<HashMap<Key, Task>>);
+pub struct Tasks {
+    running: Mutex<HashMap<Key, Task>>,
+    limiter: Arc<Limiter>,
+    resync: Duration,
+}
 
 struct Task {
     wakeup: Arc<Notify>,
@@ -110,69 +111,66 @@ struct Task {
 }
 
 impl Tasks {
-    /// Gives `key` a pass soon. `make` gets the wakeup that wakes the new task.
+    pub fn new(limiter: Arc<Limiter>, resync: Duration) -> Arc<Self> {
+        Arc::new(Self { running: Mutex::default(), limiter, resync })
+    }
+
+    /// Gives `key` a pass soon. `make` gets what wakes the new task.
     pub fn wake<W: Worker>(self: &Arc<Self>, key: Key, make: impl FnOnce(&Key, &Arc<Notify>) -> W) {
-        match self.0.lock().entry(key) {
+        match self.running.lock().entry(key) {
             Entry::Occupied(task) => task.get().wakeup.notify_one(),
             Entry::Vacant(slot) => {
                 let wakeup = Arc::new(Notify::new());
-                let task = tokio::spawn(work(
-                    Arc::downgrade(self),
-                    slot.key().clone(),
-                    Box::new(make(slot.key(), &wakeup)),
-                    wakeup.clone(),
-                ));
+                let worker = Box::new(make(slot.key(), &wakeup));
+                let work = work(Arc::downgrade(self), slot.key().clone(), worker, wakeup.clone());
+                let task = tokio::spawn(while_leading(Box::pin(work)));
                 slot.insert(Task { wakeup, _handle: AbortOnDropHandle::new(task) });
             }
         }
     }
 
-    pub fn nudge_all(&self) {
-        self.0.lock().values().for_each(|task| task.wakeup.notify_one());
+    pub fn wake_all(&self) {
+        self.running.lock().values().for_each(|task| task.wakeup.notify_one());
     }
 
     pub fn clear(&self) {
-        self.0.lock().clear();
+        self.running.lock().clear();
     }
 
     /// Ends the task of `key`, unless it was woken in the meantime.
     fn retire(&self, key: &Key, wakeup: &Notify) -> bool {
-        let mut tasks = self.0.lock();
-        let idle = futures::FutureExt::now_or_never(wakeup.notified()).is_none();
-        idle && tasks.remove(key).is_some()
+        let mut running = self.running.lock();
+        wakeup.notified().now_or_never().is_none() && running.remove(key).is_some()
     }
 }
 
-async fn work<W: Worker>(
-    tasks: std::sync::Weak<Tasks>,
-    key: Key,
-    mut worker: Box<W>,
-    wakeup: Arc<Notify>,
-) {
-    let (mut backoff, mut failing) = (Backoff::default(), false);
+async fn work<W: Worker>(tasks: Weak<Tasks>, key: Key, mut worker: Box<W>, wakeup: Arc<Notify>) {
+    let Some((limiter, resync)) =
+        tasks.upgrade().map(|tasks| (tasks.limiter.clone(), tasks.resync))
+    else {
+        return;
+    };
+    let mut backoff: Option<Backoff> = None;
     loop {
-        let turns = worker.turns().clone();
-        let turn = if failing { &turns.retries } else { &turns.fresh }.acquire().await;
-        // This pass sees whatever rang while it waited for its turn.
-        futures::FutureExt::now_or_never(wakeup.notified());
-        let next = Box::pin(turns.hold(turn, Box::pin(pass(&mut *worker, &key)))).await;
-        failing = next == Next::Retry;
+        let permit =
+            if backoff.is_some() { &limiter.retries } else { &limiter.fresh }.acquire().await;
+        // This pass sees whatever changed while it waited for its permit.
+        wakeup.notified().now_or_never();
+        let next = Box::pin(limiter.hold(permit, Box::pin(pass(&mut *worker, &key)))).await;
+        let failures = backoff.take();
         let delay = match next {
             Next::Forget if tasks.upgrade().is_none_or(|tasks| tasks.retire(&key, &wakeup)) => {
                 return;
             }
             Next::Forget => continue,
-            Next::Retry => Some(backoff.next()),
-            Next::After(delay) => Some(delay),
-            Next::OnChange => None,
+            Next::Retry(least) => backoff.insert(failures.unwrap_or_default()).next().max(least),
+            Next::After(delay) => delay,
+            Next::OnChange => resync.mul_f64(0.75 + fastrand::f64() / 2.0),
         };
-        if !failing {
-            backoff = Backoff::default();
-        }
         tokio::select! {
             () = wakeup.notified() => {}
-            () = worker.news() => {}
-            Some(()) = OptionFuture::from(delay.map(|delay| Box::pin(sleep(delay)))) => {}
+            () = worker.changed() => {}
+            () = sleep(delay) => {}
         }
     }
 }
@@ -180,45 +178,38 @@ async fn work<W: Worker>(
 async fn pass(worker: &mut impl Worker, key: &Key) -> Next {
     let kind = worker.kind();
     let span = tracing::debug_span!(parent: None, "reconcile", kind, object = %key);
-    let next = match worker.pass().instrument(span).await {
-        Ok(next) => next,
-        // The watch brings the newer object, or the news that it is gone.
-        Err(Interruption::Kubernetes(failure))
-            if failure.is_conflict() || failure.is_not_found() =>
-        {
-            Next::After(Duration::from_secs(1))
+    let (next, result) = match worker.reconcile().instrument(span).await {
+        Ok(next @ Next::Retry(_)) => (next, "retry"),
+        Ok(next) => (next, "ok"),
+        // The watch brings the newer object.
+        Err(Error::Write(_, failure)) if failure.is_conflict() => {
+            (Next::After(Duration::from_secs(1)), "retry")
         }
         Err(error) => {
             tracing::warn!(kind, object = %key, %error, "cannot reconcile; trying again");
-            Next::Retry
+            (Next::Retry(Duration::ZERO), "error")
         }
     };
-    METRICS
-        .reconciles
-        .get_or_create(&[
-            ("kind", kind),
-            ("result", if next == Next::Retry { "retry" } else { "ok" }),
-        ])
-        .inc();
+    METRICS.reconciles.get_or_create(&[("kind", kind), ("result", result)]).inc();
     next
 }
 
 #[cfg(test)]
 mod tests {
-    use futures::FutureExt;
-
     use super::*;
 
-    /// For how many ticks a pass that never ends keeps its turn.
+    /// For how many ticks a pass that never ends keeps its permit.
     async fn kept(others_end: bool) -> u8 {
-        let (turns, mut ticks) = (Turns::new(1), 0);
-        let mut stuck = pin!(turns.hold(turns.fresh.acquire().await, std::future::pending::<()>()));
+        let limiter = Limiter::new(1);
+        let mut ticks = 0;
+        let mut stuck =
+            pin!(limiter.hold(limiter.fresh.acquire().await, std::future::pending::<()>()));
         stuck.as_mut().now_or_never();
-        while turns.fresh.available_permits() == 0 {
+        while limiter.fresh.available_permits() == 0 {
             if others_end {
-                turns.hold((), async {}).await;
+                limiter.hold((), async {}).await;
             }
-            sleep(Turns::TICK + Duration::from_millis(2)).await;
+            sleep(Limiter::TICK + Duration::from_millis(2)).await;
             stuck.as_mut().now_or_never();
             ticks += 1;
         }
@@ -226,7 +217,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_slow_pass_keeps_its_turn_only_while_others_end_and_never_for_long() {
-        assert_eq!((kept(false).await, kept(true).await), (1, Turns::MAX_TICKS));
+    async fn a_slow_pass_keeps_its_permit_only_while_others_end_and_never_for_long() {
+        assert_eq!((kept(false).await, kept(true).await), (1, Limiter::MAX_TICKS));
     }
 }

@@ -25,6 +25,7 @@ pub struct Metrics {
     pub clusters: Gauge,
     pub reconciles: Family<Labels<2>, Counter>,
     pub leader: Gauge,
+    pub blocked: Gauge,
 }
 
 impl Metrics {
@@ -40,6 +41,7 @@ impl Metrics {
             clusters: Gauge::default(),
             reconciles: Family::default(),
             leader: Gauge::default(),
+            blocked: Gauge::default(),
         }
     }
 
@@ -77,6 +79,11 @@ impl Metrics {
             "leader",
             "1 while this process acts, 0 while it stands by",
             self.leader.clone(),
+        );
+        registry.register(
+            "blocked",
+            "Causes that keep this process from its work; /readyz names them",
+            self.blocked.clone(),
         );
         registry
     }

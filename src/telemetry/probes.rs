@@ -15,7 +15,7 @@ pub async fn serve(
     address: Option<SocketAddr>,
     registry: Registry,
     refresh: impl Fn() + Clone + Send + Sync + 'static,
-    ready: impl Fn() -> bool + Clone + Send + Sync + 'static,
+    ready: impl Fn() -> Result<(), String> + Clone + Send + Sync + 'static,
 ) -> anyhow::Result<()> {
     let Some(address) = address else { return Ok(()) };
     let registry = Arc::new(registry);
@@ -27,10 +27,9 @@ pub async fn serve(
         encoded.map(|()| ([(header::CONTENT_TYPE, OPEN_METRICS)], text))
     };
     let readiness = move || async move {
-        if ready() {
-            (StatusCode::OK, "ok")
-        } else {
-            (StatusCode::SERVICE_UNAVAILABLE, "not ready")
+        match ready() {
+            Ok(()) => (StatusCode::OK, "ok".into()),
+            Err(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {why}")),
         }
     };
     let routes = Router::new()

@@ -1,21 +1,14 @@
 //! A tenant's Service → the request, and the reply → its ingress.
 
-use wildmatch::WildMatchPattern;
-
 use super::{
     Rules,
-    objects::{Ingress, Service},
+    objects::{Ingress, SOURCE_RANGES, Service},
 };
 use crate::{
     api::v1,
-    model::{
-        AddressKind, IpFamily, KEY_PREFIX, Labels, ServiceType, TrafficPolicy, labels, name,
-        text::some_of,
-    },
-    reconcile::clusters::{CLUSTER_NAME, ROLE},
+    capi::{CLUSTER_NAME, InfraCluster, ROLE, TenantPlacement, options::BACKEND_INTERFACE},
+    model::{AddressKind, IpFamily, Labels, ServiceType, TrafficPolicy, labels, name},
 };
-
-const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 
 /// One tenant cluster, and where its load balancers are.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,59 +28,47 @@ pub fn infra_name(service: &Service) -> String {
     "a".chars().chain(service.meta.uid.chars().filter(|c| *c != '-')).take(32).collect()
 }
 
+/// Why `service` cannot be served.
+pub fn unsupported(service: &Service) -> Option<String> {
+    let port = service.spec.ports.iter().find(|port| port.node_port == 0)?;
+    Some(format!(
+        "Port {} has no node port, and the load balancer reaches this cluster through node ports. Set allocateLoadBalancerNodePorts: true.",
+        port.port
+    ))
+}
+
 pub fn is_local(service: &Service) -> bool {
     service.spec.external_traffic_policy == Some(TrafficPolicy::Local)
 }
 
-impl Rules {
-    /// Whether it is this controller's, whatever its type is now.
-    pub(super) fn has_class(&self, service: &Service) -> bool {
-        service.spec.load_balancer_class.is_none() || service.spec.load_balancer_class == self.class
-    }
-
-    pub(super) fn serves(&self, service: &Service) -> bool {
-        service.spec.service_type == ServiceType::LoadBalancer
-            && !service.meta.is_deleting()
-            && self.has_class(service)
-    }
-
-    fn passes(&self, key: &str) -> bool {
-        !key.to_ascii_lowercase().starts_with(KEY_PREFIX)
-            && self
-                .pass_annotation
-                .iter()
-                .any(|pattern| WildMatchPattern::<'*', '\0'>::new(pattern.trim()).matches(key))
-    }
-
-    /// What the Service asks for that does not cross, in words for its tenant.
-    pub(super) fn held_back(&self, service: &Service) -> Option<String> {
-        // These say nothing to a load balancer, and are on almost every Service.
-        let bookkeeping = |key: &str| {
-            key == SOURCE_RANGES
-                || ["kubectl.kubernetes.io/", "meta.helm.sh/"]
-                    .iter()
-                    .any(|prefix| key.starts_with(prefix))
-        };
-        let keys: Vec<_> = service
-            .meta
-            .annotations
-            .keys()
-            .filter(|key| !self.passes(key) && !bookkeeping(key))
-            .collect();
-        let held: Vec<_> = [
-            (!keys.is_empty()).then(|| format!("the annotations {}", some_of(&keys))),
-            (!service.spec.load_balancer_ip.is_empty() && !self.pass_load_balancer_ip)
-                .then(|| "loadBalancerIP".into()),
-            (!service.spec.external_ips.is_empty()).then(|| "externalIPs".into()),
-        ]
-        .into_iter()
-        .flatten()
-        .collect();
-        (!held.is_empty()).then(|| format!("The load balancer is made without {}, which this platform does not pass on. Ask its operator if you need that.", held.join(" and ")))
-    }
-}
-
 impl Tenant {
+    /// Its namespace is empty until one is on record.
+    pub fn of(object: &InfraCluster, cluster: &str) -> Self {
+        let meta = &object.meta;
+        let interface = meta.annotation(BACKEND_INTERFACE).map(str::trim);
+        Self {
+            owner: v1::Owner {
+                kind: "TenantServices".into(),
+                namespace: meta.namespace.clone(),
+                name: meta.name.clone(),
+            },
+            cluster: cluster.to_owned(),
+            namespace: TenantPlacement::of(meta).namespace,
+            secret: object.secret(),
+            interface: interface.filter(|name| !name.is_empty()).map(Into::into),
+            only_retires: false,
+        }
+    }
+
+    /// A read that gives the default namespace and a new create token.
+    pub fn probe(&self) -> v1::GetEndpointRequest {
+        v1::GetEndpointRequest {
+            r#ref: Some(self.target(self.owner.name.clone())),
+            allow_absent: true,
+            ..Default::default()
+        }
+    }
+
     pub fn target(&self, name: String) -> v1::LoadBalancerRef {
         v1::LoadBalancerRef {
             owner: Some(self.owner.clone()),
@@ -116,20 +97,14 @@ impl Tenant {
         v1::ServiceMatch { labels, selector: Labels::new() }
     }
 
-    /// `ready_nodes` have a ready pod of the Service. The error says why it cannot be served.
+    /// `ready_nodes` have a ready pod of the Service.
     pub fn ensure(
         &self,
         rules: &Rules,
         service: &Service,
-        ready_nodes: Vec<String>,
-    ) -> Result<v1::EnsureLoadBalancerRequest, String> {
+        ready_nodes: &[String],
+    ) -> v1::EnsureLoadBalancerRequest {
         let spec = &service.spec;
-        if let Some(port) = spec.ports.iter().find(|port| port.node_port == 0) {
-            return Err(format!(
-                "Port {} has no node port, and the load balancer reaches this cluster through node ports. Set allocateLoadBalancerNodePorts: true.",
-                port.port
-            ));
-        }
         let ports = spec.ports.iter().map(|port| v1::Port {
             name: port.name.clone(),
             protocol: port.protocol.into(),
@@ -140,8 +115,11 @@ impl Tenant {
         let interface = self.interface.clone().unwrap_or_default();
         // The selector also confines the names, which the tenant chose, to its own VMs.
         let (selector, vm_backends) = if is_local(service) {
-            let names =
-                ready_nodes.into_iter().filter(|node| (name::OBJECT_NAME.holds)(node)).collect();
+            let names = ready_nodes
+                .iter()
+                .filter(|node| (name::OBJECT_NAME.holds)(node))
+                .cloned()
+                .collect();
             (
                 labels([(CLUSTER_NAME, self.cluster.as_str())]),
                 Some(v1::VmBackends { names, all: false, interface }),
@@ -169,7 +147,7 @@ impl Tenant {
             spec.load_balancer_source_ranges.clone()
         };
         let marks = self.marks(service);
-        Ok(v1::EnsureLoadBalancerRequest {
+        v1::EnsureLoadBalancerRequest {
             r#ref: Some(self.target(infra_name(service))),
             spec: Some(v1::LoadBalancerSpec {
                 r#type: ServiceType::LoadBalancer.into(),
@@ -197,21 +175,24 @@ impl Tenant {
             }),
             adopt: true,
             adopt_if: Some(marks),
+            only_existing: true,
             ..Default::default()
-        })
+        }
     }
 }
 
+pub fn ingress_hosts(balancer: &v1::LoadBalancer) -> impl Iterator<Item = String> {
+    let ingresses =
+        balancer.known_addresses().filter(|address| address.kind == AddressKind::Ingress);
+    ingresses.map(|address| address.endpoint.host)
+}
+
 pub fn ingress(balancer: &v1::LoadBalancer) -> Vec<Ingress> {
-    let hosts = balancer
-        .known_addresses()
-        .filter(|address| address.kind == AddressKind::Ingress)
-        .map(|address| address.endpoint.host);
     let entry = |host: String| match IpFamily::of(&host) {
         Some(_) => Ingress { ip: host, ..Ingress::default() },
         None => Ingress { hostname: host, ..Ingress::default() },
     };
-    hosts.map(entry).collect()
+    ingress_hosts(balancer).map(entry).collect()
 }
 
 #[cfg(test)]

@@ -4,14 +4,15 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
+    capi::{CLUSTER_NAME, FINALIZER},
     k8s::{Condition, Key, Kind, Meta, Record, ResourceVersion, null_as_default},
     model::{IpFamily, Protocol, ServiceType, TrafficPolicy},
-    reconcile::clusters::CLUSTER_NAME,
 };
 
-pub const FINALIZER: &str = "infralb.io/load-balancer";
 /// The finalizer that cloud-provider-kubevirt leaves on a tenant's Service.
 pub const UPSTREAM_FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
+
+pub const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 
 pub const MACHINES: [Kind; 2] = [
     Kind::new("cluster.x-k8s.io/v1beta2", "Machine", "machines"),
@@ -75,6 +76,18 @@ pub struct Ingress {
     pub ip: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub hostname: String,
+}
+
+impl Service {
+    pub fn wants_load_balancer(&self) -> bool {
+        self.spec.service_type == ServiceType::LoadBalancer && !self.meta.is_deleting()
+    }
+}
+
+impl AsRef<Meta> for Service {
+    fn as_ref(&self) -> &Meta {
+        &self.meta
+    }
 }
 
 impl Record for Service {

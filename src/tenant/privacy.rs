@@ -6,8 +6,8 @@ use regex_lite::{Captures, Regex};
 
 use crate::{
     api::{status::CallError, v1},
-    model::{Reason, name::DNS_LABEL},
-    reconcile::Cause,
+    model::{FindingReason, Reason, name::DNS_LABEL},
+    reconcile::Report,
 };
 
 /// URLs, `namespace/name` pairs and their like, other tenants' Services, and addresses.
@@ -36,32 +36,31 @@ fn redact(text: &str, own: &[&str]) -> String {
 }
 
 /// The state of `balancer`, for its tenant. `asked` is the address that the tenant asked for.
-pub fn of_balancer(mut balancer: v1::LoadBalancer, asked: &str) -> Cause {
-    let place = format!("{}/{}", balancer.namespace(), balancer.service_name);
+pub fn of_balancer(mut balancer: v1::LoadBalancer, asked: &str) -> Report {
+    let service = format!("Service {}/{}", balancer.namespace(), balancer.service_name);
+    // These are the operator's business, and say nothing of whether the load balancer works.
+    balancer.findings.retain(|finding| finding.reason.parse() != Ok(FindingReason::PolicyDeferred));
     for finding in &mut balancer.findings {
-        let message = finding.message.replace(&format!("Service {place}"), "The load balancer");
-        finding.message = redact(&message, &[asked]);
+        finding.message = redact(&finding.message.replace(&service, "The load balancer"), &[asked]);
         finding.remedy = format!("For the platform's operator: {}", finding.remedy);
     }
-    let cause = Cause::of_balancer(&balancer);
-    Cause {
-        message: cause.message.replace(&format!("Service {place}"), "The load balancer"),
-        ..cause
-    }
+    let report = Report::of_balancer(&balancer);
+    let message = report.event.message.replace(&service, "The load balancer");
+    Report { event: report.event.with_message(&message), ..report }
 }
 
 /// An error about the tenant's own Service is passed on. Of any other it learns only the reason.
-pub fn of_error(error: &CallError) -> Cause {
-    let cause = Cause::of_error(error);
-    let own_doing = [Reason::InvalidField, Reason::InfraRejected, Reason::ImmutableField]
-        .into_iter()
-        .any(|reason| error.is(reason));
-    let message = if own_doing {
-        redact(&cause.message, &[])
+pub fn of_error(error: &CallError) -> Report {
+    let report = Report::of_error(error);
+    let own_doing = [Reason::InvalidField, Reason::InfraRejected, Reason::ImmutableField];
+    let message = if own_doing.into_iter().any(|reason| error.is(reason)) {
+        redact(&error.message, &[])
+    } else if error.is(Reason::WouldDisrupt) {
+        "The load balancer was not changed, because what this Service asks for would cost it its address. If you want that, remove the annotation or loadBalancerIP, and add it again.".into()
     } else {
         "The platform cannot provide this load balancer now. Its operator finds the cause in the Events of this cluster's KubevirtCluster.".into()
     };
-    Cause { message, ..cause }
+    Report { event: report.event.with_message(&message), ..report }
 }
 
 #[cfg(test)]

@@ -1,7 +1,10 @@
 //! The connection to one tenant cluster, and the tasks of its Services.
 
+mod service;
+mod sweep;
+
 use std::{
-    collections::HashSet,
+    collections::HashMap,
     sync::{Arc, OnceLock},
 };
 
@@ -9,117 +12,140 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, RwLock};
 use tokio_util::task::AbortOnDropHandle;
 
+use self::service::ServiceWorker;
 use super::{
-    Shared,
-    balancer::BalancerWorker,
-    mapping::{Tenant, infra_name},
+    Rules,
+    mapping::{self, Tenant},
     objects::{Node, Service, Slice},
-    sweep::sweep,
+    unsettled::Unsettled,
 };
 use crate::{
+    api::v1,
     k8s::{Api, Key, Kind, Meta, Signals, Source},
-    reconcile::{Store, Tasks, Turns, changes},
+    reconcile::{Context, Limiter, Objects, Store, Tasks, changes, while_leading},
 };
 
 /// A tenant's share of the work, whatever it asks for.
 const PARALLEL_PASSES: usize = 4;
 
 /// Runs until it is dropped or stopped.
-pub struct Session {
+pub struct TenantSession {
     pub api: Api,
     pub nodes: Arc<Store<Node>>,
     /// Wakes the Services that have or lose a worker.
     node_changes: Signals,
+    /// Wakes the KubevirtCluster's task.
+    wakeup: Arc<Notify>,
     serving: Option<(Arc<Serving>, AbortOnDropHandle<()>)>,
 }
 
 /// What the tasks of one tenant's Services share.
 pub struct Serving {
-    pub shared: Arc<Shared>,
+    context: Context,
+    rules: Arc<Rules>,
     pub tenant: Tenant,
     /// The KubevirtCluster, for Events.
-    pub cluster: Meta,
-    pub api: Api,
-    pub services: Store<Service>,
-    pub nodes: Arc<Store<Node>>,
-    pub node_changes: Signals,
-    pub slice_changes: Signals,
-    pub turns: Arc<Turns>,
-    /// The names of the infra Services that count against `--max-services`.
-    pub admitted: Mutex<HashSet<String>>,
-    /// Rung when an infra Service may have lost its tenant's Service.
-    pub orphaned: Notify,
-    /// Held for reading during each pass. It is true once no pass may start.
-    pub stopped: RwLock<bool>,
-    pub tasks: Arc<Tasks>,
+    cluster: Meta,
+    pub services: Objects<Service>,
+    nodes: Arc<Store<Node>>,
+    node_changes: Signals,
     slices: OnceLock<Store<Slice>>,
+    slice_changes: Signals,
+    /// The infra Services that count against `--max-services`, each with the address that it had at the start.
+    admitted: Mutex<HashMap<String, Option<String>>>,
+    pub infra: Mutex<InfraIds>,
+    /// Wakes the KubevirtCluster's task, which records a new infra ID.
+    cluster_wakeup: Arc<Notify>,
+    /// Notified when an infra Service may have lost its tenant's Service.
+    sweep_wakeup: Notify,
+    unsettled: Arc<Unsettled>,
+    /// Held for reading during each pass. It is true once no pass may start.
+    stopped: RwLock<bool>,
+    tasks: Arc<Tasks>,
 }
 
-impl Session {
-    /// `wakeup` rings when something about a Node changes.
+#[derive(Default)]
+pub struct InfraIds {
+    /// From the KubevirtCluster. Requests carry it.
+    pub recorded: String,
+    /// From a reply, where it differs.
+    pub seen: Option<String>,
+}
+
+impl TenantSession {
+    /// `wakeup` is notified when something about a Node changes.
     pub fn new(api: Api, wakeup: Arc<Notify>) -> Self {
         let node_changes = Signals::default();
         let signals = node_changes.clone();
-        let nodes =
-            Store::start(&api, Source::new(Kind::NODE, ""), move |old: Option<&Node>, new| {
+        let woken = wakeup.clone();
+        let nodes = Store::start(
+            &api,
+            Source::new(Kind::NODE, ""),
+            move |old: Option<&Node>, new: Option<&Node>| {
                 if old.map(|node| &node.facts) != new.map(|node| &node.facts) {
-                    wakeup.notify_one();
+                    woken.notify_one();
                     signals.wake(&Key::default());
                 }
-            });
-        Self { api, nodes: Arc::new(nodes), node_changes, serving: None }
+            },
+        );
+        Self { api, nodes: Arc::new(nodes), node_changes, wakeup, serving: None }
     }
 
-    pub fn tenant(&self) -> Option<&Tenant> {
-        self.serving.as_ref().map(|(serving, _)| &serving.tenant)
+    pub fn serving(&self) -> Option<&Serving> {
+        self.serving.as_ref().map(|(serving, _)| &**serving)
     }
 
-    pub fn services(&self) -> Option<&Store<Service>> {
-        self.serving.as_ref().map(|(serving, _)| &serving.services)
-    }
-
-    /// `existing` are the names of the tenant's infra Services.
-    pub fn serve(
-        &mut self,
-        shared: &Arc<Shared>,
-        tenant: Tenant,
-        cluster: Meta,
-        existing: HashSet<String>,
-    ) {
+    /// Starts the tasks of the tenant's Services.
+    pub fn serve(&mut self, start: Start) {
         let (observer, mut changed) = changes();
+        let store = Store::start(&self.api, Source::new(Kind::SERVICE, ""), observer);
+        let admitted = start.existing.iter().map(|balancer| {
+            let published = balancer.published_address.as_ref().and_then(v1::Address::to_model);
+            let address = published
+                .map(|address| address.endpoint.host)
+                .or_else(|| mapping::ingress_hosts(balancer).next());
+            (balancer.service_name.clone(), address)
+        });
         let serving = Arc::new(Serving {
-            shared: shared.clone(),
-            tenant,
-            cluster,
-            api: self.api.clone(),
-            services: Store::start(&self.api, Source::new(Kind::SERVICE, ""), observer),
+            tasks: Tasks::new(Limiter::new(PARALLEL_PASSES), start.context.resync),
+            admitted: Mutex::new(admitted.collect()),
+            context: start.context,
+            rules: start.rules,
+            tenant: start.tenant,
+            cluster: start.cluster,
+            services: Objects {
+                api: self.api.clone(),
+                kind: Kind::SERVICE,
+                store,
+                is_tenants: true,
+            },
             nodes: self.nodes.clone(),
             node_changes: self.node_changes.clone(),
-            slice_changes: Signals::default(),
-            turns: Turns::new(PARALLEL_PASSES),
-            admitted: Mutex::new(existing),
-            orphaned: Notify::new(),
-            stopped: RwLock::default(),
-            tasks: Arc::default(),
             slices: OnceLock::new(),
+            slice_changes: Signals::default(),
+            infra: Mutex::new(InfraIds { recorded: start.infra_id, seen: None }),
+            cluster_wakeup: self.wakeup.clone(),
+            sweep_wakeup: Notify::new(),
+            unsettled: start.unsettled,
+            stopped: RwLock::default(),
         });
         let running = serving.clone();
-        let task = tokio::spawn(async move {
+        let task = tokio::spawn(while_leading(async move {
             let dispatch = async {
                 while let Some(key) = changed.recv().await {
                     running.tasks.wake(key, |key, wakeup| {
-                        BalancerWorker::new(running.clone(), key.clone(), wakeup)
+                        ServiceWorker::new(running.clone(), key.clone(), wakeup)
                     });
                 }
             };
-            tokio::join!(dispatch, sweep(&running));
-        });
+            tokio::join!(dispatch, sweep::sweep(&running));
+        }));
         self.serving = Some((serving, AbortOnDropHandle::new(task)));
     }
 
     /// Waits for the passes under way, so that no Ensure follows the caller's next step.
     pub async fn stop_serving(&mut self) {
-        if let Some((serving, _)) = &self.serving {
+        if let Some(serving) = self.serving() {
             *serving.stopped.write().await = true;
             serving.tasks.clear();
         }
@@ -127,24 +153,41 @@ impl Session {
     }
 }
 
-impl Drop for Session {
+/// What serving a tenant starts from.
+pub struct Start {
+    pub context: Context,
+    pub rules: Arc<Rules>,
+    pub tenant: Tenant,
+    pub cluster: Meta,
+    pub infra_id: String,
+    /// The tenant's load balancers.
+    pub existing: Vec<v1::LoadBalancer>,
+    pub unsettled: Arc<Unsettled>,
+}
+
+impl Drop for TenantSession {
     fn drop(&mut self) {
-        // The tasks hold what holds them.
-        self.serving.as_ref().inspect(|(serving, _)| serving.tasks.clear());
+        if let Some(serving) = self.serving() {
+            // Breaks the Arc cycle from `Serving` to its tasks. They are cut off in mid-call.
+            serving.tasks.clear();
+            serving.unsettled.raise();
+        }
     }
 }
 
 impl Serving {
     /// Started for the first Service with Local policy: other tenants never pay for it.
-    pub fn slices(&self) -> &Store<Slice> {
+    fn slices(&self) -> &Store<Slice> {
         self.slices.get_or_init(|| {
             let signals = self.slice_changes.clone();
             Store::start(
-                &self.api,
+                &self.services.api,
                 Source::new(Kind::SLICE, ""),
-                move |old: Option<&Slice>, new| {
-                    if old.map(|slice| &slice.ready_nodes) != new.map(|slice| &slice.ready_nodes) {
-                        new.or(old).inspect(|slice| signals.wake(&slice.service));
+                move |old: Option<&Slice>, new: Option<&Slice>| {
+                    if old.map(|slice| &slice.ready_nodes) != new.map(|slice| &slice.ready_nodes)
+                        && let Some(slice) = new.or(old)
+                    {
+                        signals.wake(&slice.service);
                     }
                 },
             )
@@ -152,28 +195,20 @@ impl Serving {
     }
 
     /// Whether the infra Service `name` is within the tenant's cap.
-    pub fn admit(&self, name: &str) -> bool {
+    fn admit(&self, name: &str) -> bool {
         let mut admitted = self.admitted.lock();
-        admitted.contains(name)
-            || (admitted.len() < self.shared.rules.max_services && admitted.insert(name.to_owned()))
+        if admitted.len() < self.rules.max_services {
+            admitted.entry(name.to_owned()).or_default();
+        }
+        admitted.contains_key(name)
     }
 
     /// Frees the place of a deleted infra Service for one that was refused.
-    pub fn release(&self, name: &str) {
+    fn release(&self, name: &str) {
         let mut admitted = self.admitted.lock();
-        if admitted.len() >= self.shared.rules.max_services && admitted.contains(name) {
-            self.tasks.nudge_all();
+        let was_full = admitted.len() >= self.rules.max_services;
+        if admitted.remove(name).is_some() && was_full {
+            self.tasks.wake_all();
         }
-        admitted.remove(name);
-    }
-
-    /// The infra Services that a Service of the tenant still accounts for.
-    pub fn accounted_for(&self) -> HashSet<String> {
-        let services = self.services.under(&Key::default());
-        let cared_for = services.iter().filter(|service| {
-            self.shared.rules.serves(service)
-                || service.meta.has_finalizer(super::objects::FINALIZER)
-        });
-        cared_for.map(|service| infra_name(service)).collect()
     }
 }

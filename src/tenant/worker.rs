@@ -1,45 +1,62 @@
 //! The task of one KubevirtCluster: it keeps the session with the tenant, and cleans up after it.
 
 mod connection;
-mod leave;
+mod finalize;
 mod nodes;
-mod placement;
+mod serve;
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use serde_json::Value;
 use tokio::sync::Notify;
 
-use self::placement::tenant;
-use super::{Shared, mapping::Tenant, session::Session};
+use self::connection::Connection;
+use super::{Rules, objects::Machine, unsettled::Unsettled};
 use crate::{
-    controller::{InfraCluster, KUBEVIRT, REPAIR_PROVIDER_ID, TENANT_SERVICES, switch},
-    k8s::{Key, Mode, ResourceVersion, Subscription, kubeconfig::Fingerprint},
+    capi::{
+        InfraCluster, KUBEVIRT, cluster_name, is_paused,
+        options::{REPAIR_PROVIDER_ID, TENANT_SERVICES, switch},
+    },
+    k8s::{Failure, Key, Secrets, Signals, Subscription},
     reconcile::{
-        Cause, Follow, Interruption, Next, Subject, Turns, Worker,
-        clusters::{Standing, cluster_name},
-        emit,
+        Clusters, Context, Error, Event, Next, Objects, Reason, Shell, Store, Worker, hash,
+        record_event,
     },
 };
 
-type Result<T> = std::result::Result<T, Interruption>;
-
 const FINALIZER: &str = "infralb.io/tenant-services";
 
+/// What all tenants' workers know of the management cluster.
+pub struct Management {
+    pub context: Context,
+    pub rules: Arc<Rules>,
+    pub objects: Objects<InfraCluster>,
+    pub clusters: Clusters,
+    pub secrets: Secrets,
+    pub machines: Store<Machine>,
+    pub kubevirt_machines: Store<Machine>,
+    /// Keyed by the namespace and the Cluster's name.
+    pub machine_changes: Signals,
+}
+
 pub struct TenantWorker {
-    shared: Arc<Shared>,
+    management: Arc<Management>,
     key: Key,
     wakeup: Arc<Notify>,
-    changes: Vec<Subscription>,
-    /// With the version of the Secret, and the credentials, that it runs on.
-    session: Option<(ResourceVersion, Fingerprint, Session)>,
-    /// During deletion, an infra Service that finalizers still hold.
-    follow: Follow,
-    /// The Events of the last pass and of this one, so that a problem that stands is told once.
-    told: (HashSet<String>, HashSet<String>),
+    subscriptions: Vec<Subscription>,
+    connection: Option<Connection>,
+    shell: Shell,
+    /// `None` before the first pass.
+    unsettled: Option<Arc<Unsettled>>,
+    warnings: Warnings,
     /// Whether the last pass ended with the tenant's API in working order.
     healthy: bool,
-    first_pass: bool,
+}
+
+/// Has a problem that stands told once, and again if it goes and comes back.
+#[derive(Default)]
+struct Warnings {
+    last_pass: HashSet<u64>,
+    this_pass: HashSet<u64>,
 }
 
 impl Worker for TenantWorker {
@@ -47,180 +64,135 @@ impl Worker for TenantWorker {
         "TenantCluster"
     }
 
-    fn turns(&self) -> &Arc<Turns> {
-        &self.shared.turns
-    }
-
-    async fn news(&mut self) {
-        match self.session.as_ref().filter(|_| self.healthy) {
-            Some((.., session)) => drop(session.nodes.broken().await),
-            None => self.follow.news().await,
+    async fn changed(&mut self) {
+        match &self.connection {
+            Some(connection) if self.healthy => drop(connection.session.nodes.broken().await),
+            _ => std::future::pending().await,
         }
     }
 
-    async fn pass(&mut self) -> Result<Next> {
-        let shared = self.shared.clone();
-        shared.objects.started().await?;
-        let object = shared.objects.get(&self.key);
-        let annotated = |object: &InfraCluster| {
-            [TENANT_SERVICES, REPAIR_PROVIDER_ID]
-                .iter()
-                .any(|key| switch(&object.meta, key) != Ok(false))
-        };
-        let Some(object) = object.filter(|object| {
-            object.meta.has_finalizer(FINALIZER)
-                || (annotated(object) && !object.meta.is_deleting())
-        }) else {
+    async fn reconcile(&mut self) -> Result<Next, Error> {
+        let Management { objects, clusters, .. } = &*self.management.clone();
+        let Some(object) = objects.get(&self.key).await? else { return Ok(Next::Forget) };
+        let meta = &object.meta;
+        let is_annotated =
+            [TENANT_SERVICES, REPAIR_PROVIDER_ID].iter().any(|key| switch(meta, key) != Ok(false));
+        if !meta.has_finalizer(FINALIZER) && (!is_annotated || meta.is_deleting()) {
             return Ok(Next::Forget);
-        };
-        if std::mem::take(&mut self.first_pass) && object.meta.has_finalizer(FINALIZER) {
-            shared.context.client.doubt(&tenant(&object, "").owner);
         }
-        let earlier = std::mem::replace(
-            &mut self.changes,
-            shared.clusters.subscribe(&object.meta, &self.wakeup).into_iter().collect(),
-        );
-        self.healthy = false;
-        let result =
-            match (shared.clusters.standing(&object.meta).await?, cluster_name(&object.meta)) {
-                (Standing::Active(_), _) if object.meta.is_deleting() => {
-                    self.finalize(&object).await
-                }
-                (Standing::Active(Some(_)), Some(cluster)) => self.attend(&object, cluster).await,
-                _ => {
-                    self.session = None;
-                    Ok(Next::OnChange)
-                }
-            };
-        drop(earlier);
-        let result = match result {
-            Err(Interruption::Call(error)) => {
-                let cause = Cause::of_error(&error);
-                self.tell(&object, &cause.reason, &format!("Tenant Services: {}", cause.message))
-                    .await;
-                Ok(Next::Retry)
+        let unsettled = self.unsettled.get_or_insert_with(|| {
+            let unsettled = Arc::<Unsettled>::default();
+            // An earlier process may have left a create under way.
+            if meta.has_finalizer(FINALIZER) {
+                unsettled.raise();
             }
-            other => other,
+            unsettled
+        });
+        let unsettled = unsettled.clone();
+        // The earlier ones stay until the new ones are made, so that no change falls in between.
+        let _earlier = std::mem::take(&mut self.subscriptions);
+        self.subscriptions.extend(clusters.subscribe(meta, &self.wakeup));
+        self.healthy = false;
+        let cluster = clusters.owner_of(meta).await?;
+        let is_active = !is_paused(meta, cluster.as_deref());
+        let mut result = match cluster_name(meta) {
+            _ if is_active && meta.is_deleting() => {
+                finalize::finalize(self, &object, &unsettled).await
+            }
+            Some(name) if is_active && cluster.is_some() => {
+                self.attend(&object, name, &unsettled).await
+            }
+            _ => {
+                self.connection = None;
+                Ok(Next::OnChange)
+            }
         };
-        self.told.0 = std::mem::take(&mut self.told.1);
+        if let Err(Error::Call(error)) = &result {
+            self.warn(
+                &object,
+                Event::of_error(error).with_message(&format!("Tenant Services: {error}")),
+            )
+            .await;
+            result = Ok(Next::Retry(Duration::ZERO));
+        }
+        self.warnings.last_pass = std::mem::take(&mut self.warnings.this_pass);
+        if result.is_ok() {
+            self.shell.rest();
+        }
         result
     }
 }
 
 impl TenantWorker {
-    pub fn new(shared: Arc<Shared>, key: Key, wakeup: Arc<Notify>) -> Self {
+    pub fn new(management: Arc<Management>, key: Key, wakeup: Arc<Notify>) -> Self {
         Self {
-            shared,
+            shell: Shell::new(&management.context.client),
+            management,
             key,
             wakeup,
-            changes: Vec::new(),
-            session: None,
-            follow: Follow::default(),
-            told: Default::default(),
+            subscriptions: Vec::new(),
+            connection: None,
+            unsettled: None,
+            warnings: Warnings::default(),
             healthy: false,
-            first_pass: true,
         }
     }
 
-    async fn attend(&mut self, object: &InfraCluster, cluster: &str) -> Result<Next> {
-        let switches = [TENANT_SERVICES, REPAIR_PROVIDER_ID]
-            .map(|key| switch(&object.meta, key).map_err(|problem| format!("{key}: {problem}")));
-        let (serve, repair) = match switches {
-            [Ok(serve), Ok(repair)] => (serve, repair),
-            [Err(problem), _] | [_, Err(problem)] => {
-                self.tell(
-                    object,
-                    "InvalidOption",
-                    &format!("Nothing was changed, because of {problem}. Correct that."),
-                )
-                .await;
+    async fn attend(
+        &mut self,
+        object: &Arc<InfraCluster>,
+        cluster: &str,
+        unsettled: &Arc<Unsettled>,
+    ) -> Result<Next, Error> {
+        for key in [TENANT_SERVICES, REPAIR_PROVIDER_ID] {
+            if let Err(problem) = switch(&object.meta, key) {
+                let message =
+                    format!("Nothing was changed, because of {key}: {problem}. Correct that.");
+                self.warn(object, Event::warning(Reason::InvalidOption, &message)).await;
                 return Ok(Next::OnChange);
             }
-        };
+        }
         let machines = Key::new(&object.meta.namespace, cluster);
-        self.changes.push(self.shared.machine_changes.subscribe(machines.clone(), &self.wakeup));
-        let Some(mut session) = self.connect(object, cluster).await? else {
+        self.subscriptions.push(self.management.machine_changes.subscribe(machines, &self.wakeup));
+        let Some(mut connection) = connection::take(self, object, cluster).await? else {
             return Ok(Next::OnChange);
         };
-        let result = self.attend_with(&mut session.2, object, cluster, serve, repair).await;
-        self.session = Some(session);
+        let session = &mut connection.session;
+        let result = async {
+            session.nodes.started().await.map_err(Error::Tenant)?;
+            let next = nodes::check(self, session, object, cluster).await?;
+            serve::keep_serving(self, session, object.clone(), cluster, unsettled).await?;
+            self.healthy = true;
+            Ok(next)
+        };
+        let mut result = result.await;
+        if let Err(Error::Tenant(failure)) = &result {
+            self.warn(object, unreachable(connection.session.api.server(), failure)).await;
+            result = Ok(Next::Retry(Duration::ZERO));
+        }
+        self.connection = Some(connection);
         result
     }
 
-    async fn attend_with(
-        &mut self,
-        session: &mut Session,
-        object: &InfraCluster,
-        cluster: &str,
-        serve: bool,
-        repair: bool,
-    ) -> Result<Next> {
-        if let Err(failure) = session.nodes.started().await {
-            return Ok(self.unreachable(object, session, &failure).await);
-        }
-        let next = if serve || repair {
-            self.check_nodes(session, object, cluster, repair).await?
-        } else {
-            Next::OnChange
-        };
-        let tenant = if serve {
-            Some(self.place(object, cluster).await?)
-        } else {
-            // The tenant's Services still have the finalizer, and their deletion must not hang.
-            object
-                .meta
-                .has_finalizer(FINALIZER)
-                .then(|| Tenant { only_retires: true, ..tenant(object, cluster) })
-        };
-        if session.tenant() != tenant.as_ref() {
-            session.stop_serving().await;
-            if let Some(tenant) = tenant {
-                let existing = self
-                    .shared
-                    .context
-                    .client
-                    .list(tenant.list())
-                    .await?
-                    .into_iter()
-                    .map(|balancer| balancer.service_name)
-                    .collect();
-                session.serve(&self.shared, tenant, object.meta.clone(), existing);
-            }
-        }
-        if let Some(services) = session.services()
-            && let Err(failure) = services.started().await
-        {
-            return Ok(self.unreachable(object, session, &failure).await);
-        }
-        self.healthy = true;
-        Ok(next)
-    }
-
-    fn is_news(&mut self, message: &str) -> bool {
-        self.told.1.insert(message.to_owned()) && !self.told.0.contains(message)
-    }
-
     /// Puts a warning on the KubevirtCluster unless the last pass did, and says whether it did.
-    async fn tell(&mut self, object: &InfraCluster, reason: &str, message: &str) -> bool {
-        let news = self.is_news(message);
-        if news {
-            emit(
-                &self.shared.context.api,
-                Subject(KUBEVIRT.kind, &object.meta),
-                true,
-                reason,
-                message,
-            )
-            .await;
+    async fn warn(&mut self, object: &InfraCluster, event: Event) -> bool {
+        // The words of a dead connection vary.
+        let id = if event.reason == <&str>::from(Reason::TenantUnreachable) {
+            hash(&event.reason)
+        } else {
+            hash(&event)
+        };
+        let is_new = self.warnings.this_pass.insert(id) && !self.warnings.last_pass.contains(&id);
+        if is_new {
+            record_event(&self.management.context.api, KUBEVIRT.kind, &object.meta, &event).await;
         }
-        news
+        is_new
     }
+}
 
-    async fn write(&self, object: &InfraCluster, patch: Value) -> Result<()> {
-        let path = KUBEVIRT.kind.one(&object.meta.namespace, &object.meta.name);
-        self.shared.objects.wrote(
-            &self.shared.context.api.patch(&path, &object.meta, patch, Mode::Store).await?.object,
-        );
-        Ok(())
-    }
+fn unreachable(server: &str, failure: &Failure) -> Event {
+    let message = format!(
+        "The tenant cluster at {server} cannot be read ({failure}). Its load balancers stay as they are. This passes once its API server is up and accepts its kubeconfig Secret."
+    );
+    Event::warning(Reason::TenantUnreachable, &message)
 }

@@ -17,6 +17,10 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch, create, patch, delete]
+  # OpenShift asks for this before it admits a pod's address to an EndpointSlice.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices/restricted]
+    verbs: [create]
   # For VM backends.
   - apiGroups: [""]
     resources: [endpoints]
@@ -36,3 +40,7 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
+  # To tell whether a change of labels would cost a Service its address.
+  - apiGroups: [metallb.io, cilium.io]
+    resources: [ipaddresspools, ciliumloadbalancerippools]
+    verbs: [list]

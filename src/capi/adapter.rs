@@ -1,6 +1,8 @@
-//! What differs between the kinds of InfraCluster: each one's upstream controller's choices.
+//! What differs between the kinds of InfraCluster: the choices of each one's own provider,
+//! which the code calls upstream.
 
-use crate::{k8s::Kind, reconcile::clusters::ROLE};
+use super::ROLE;
+use crate::k8s::Kind;
 
 pub struct Adapter {
     pub kind: Kind,

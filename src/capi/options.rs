@@ -4,7 +4,7 @@ use std::{net::IpAddr, num::NonZeroU16, str::FromStr};
 
 use ipnet::IpNet;
 
-use super::placement::{PLACEMENT, Placement};
+use super::{PLACEMENT, Placement, TENANT_PLACEMENT};
 use crate::{
     api::{parse_port, v1},
     k8s::Meta,
@@ -15,12 +15,12 @@ use crate::{
     },
 };
 
+pub const EXISTING_SERVICE: &str = "infralb.io/existing-service";
 pub const HAND_BACK: &str = "infralb.io/hand-back";
 pub const DRY_RUN: &str = "infralb.io/dry-run";
 pub const ABANDON: &str = "infralb.io/abandon";
 pub const DELETE_NAMESPACE: &str = "infralb.io/delete-namespace";
 pub const TENANT_SERVICES: &str = "infralb.io/tenant-services";
-pub const TENANT_PLACEMENT: &str = "infralb.io/tenant-placement";
 pub const REPAIR_PROVIDER_ID: &str = "infralb.io/repair-provider-id";
 pub const BACKEND_INTERFACE: &str = "infralb.io/backend-interface";
 
@@ -41,6 +41,11 @@ pub fn switch(object: &Meta, key: &str) -> Result<bool, String> {
         "" => Ok(false),
         value => parsed(&value.to_ascii_lowercase(), "\"true\" or \"false\""),
     }
+}
+
+/// Whether a switch is on. A value that is no switch's counts as off.
+pub fn is_on(object: &Meta, key: &str) -> bool {
+    switch(object, key) == Ok(true)
 }
 
 fn parsed<T: FromStr>(value: &str, expected: &str) -> Result<T, String> {
@@ -94,7 +99,7 @@ impl Options {
             // A template's variable that was left empty means that the option is not set.
             _ if value.trim().is_empty()
                 && VALUED.iter().any(|name| key.strip_prefix(KEY_PREFIX) == Some(name)) => {}
-            "infralb.io/existing-service" => {
+            EXISTING_SERVICE => {
                 self.existing_service = Some(following(value, name::DNS_LABEL)?);
             }
             "infralb.io/port" => self.port = Some(parsed(value, "a port from 1 to 65535")?),

@@ -3,12 +3,14 @@
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
-use super::adapter::Adapter;
+use super::{
+    Adapter, CLUSTER_NAME,
+    options::{HAND_BACK, is_on},
+};
 use crate::{
     api::v1,
     k8s::{Condition, Key, Meta, Record, ResourceVersion, null_as_default},
     model::{Endpoint, KEY_PREFIX, Labels, ServiceType, text::quote},
-    reconcile::clusters::CLUSTER_NAME,
 };
 
 pub const FINALIZER: &str = "infralb.io/load-balancer";
@@ -16,13 +18,22 @@ pub const AVAILABLE: &str = "LoadBalancerAvailable";
 pub const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";
 
 #[derive(Debug, Deserialize)]
+#[serde(try_from = "Wire")]
 pub struct InfraCluster {
-    #[serde(rename = "metadata", deserialize_with = "slim")]
     pub meta: Meta,
+    spec: Spec,
+    pub status: Status,
+    /// During a hand-back, a program that would put `managed-by` back, such as ClusterClass's controller.
+    pub applier: Option<Box<str>>,
+}
+
+#[derive(Deserialize)]
+struct Wire {
+    metadata: Box<RawValue>,
     #[serde(default, deserialize_with = "null_as_default")]
     spec: Spec,
     #[serde(default, deserialize_with = "null_as_default")]
-    pub status: Status,
+    status: Status,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -62,17 +73,41 @@ pub struct Template {
     pub annotations: Labels,
 }
 
-/// Drops the keys that infralb never reads; `kubectl apply` leaves a whole copy in one.
-fn slim<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Meta, D::Error> {
-    let mut meta = Meta::deserialize(deserializer)?;
-    meta.annotations.retain(|key, _| {
-        key.contains("cluster.x-k8s.io/") || key.to_ascii_lowercase().starts_with(KEY_PREFIX)
-    });
-    meta.labels = std::mem::take(&mut meta.labels)
-        .into_iter()
-        .filter(|(key, _)| key == CLUSTER_NAME && meta.owner_references.is_empty())
-        .collect();
-    Ok(meta)
+impl TryFrom<Wire> for InfraCluster {
+    type Error = serde_json::Error;
+
+    fn try_from(Wire { metadata, spec, status }: Wire) -> Result<Self, Self::Error> {
+        let mut meta: Meta = serde_json::from_str(metadata.get())?;
+        // Drops the keys that infralb never reads; `kubectl apply` leaves a whole copy in one.
+        meta.annotations.retain(|key, _| {
+            key.contains("cluster.x-k8s.io/") || key.to_ascii_lowercase().starts_with(KEY_PREFIX)
+        });
+        let labels = std::mem::take(&mut meta.labels).into_iter();
+        meta.labels = labels
+            .filter(|(key, _)| key == CLUSTER_NAME && meta.owner_references.is_empty())
+            .collect();
+        let applier = if is_on(&meta, HAND_BACK) {
+            applier(&serde_json::from_str(metadata.get())?)
+        } else {
+            None
+        };
+        Ok(Self { meta, spec, status, applier })
+    }
+}
+
+/// The field manager that applies `managed-by`, unless that is a person's kubectl.
+fn applier(metadata: &Value) -> Option<Box<str>> {
+    let applies = |entry: &&Value| {
+        let owned = &entry["fieldsV1"]["f:metadata"]["f:annotations"][format!("f:{MANAGED_BY}")];
+        entry["operation"] == "Apply" && entry["manager"] != "kubectl" && !owned.is_null()
+    };
+    metadata["managedFields"].as_array()?.iter().find(applies)?["manager"].as_str().map(Into::into)
+}
+
+impl AsRef<Meta> for InfraCluster {
+    fn as_ref(&self) -> &Meta {
+        &self.meta
+    }
 }
 
 impl Record for InfraCluster {

@@ -1,0 +1,17 @@
+//! Cluster API's objects as infralb reads them, what it stores on them, and what they ask for.
+//! The controllers and the CLI share this. Nothing here does I/O.
+
+mod adapter;
+mod cluster;
+mod infra_cluster;
+mod intent;
+pub mod options;
+mod placement;
+
+pub use self::{
+    adapter::{ADAPTERS, Adapter, KUBEVIRT},
+    cluster::{CLUSTER_NAME, CLUSTERS, Cluster, ROLE, cluster_name, is_paused},
+    infra_cluster::{AVAILABLE, FINALIZER, InfraCluster, MANAGED_BY},
+    intent::{Intent, Subject},
+    placement::{PLACEMENT, Placement, TENANT_PLACEMENT, TenantPlacement},
+};

@@ -1,0 +1,89 @@
+//! Cluster API's Cluster, and its rules for pausing and moving.
+
+use serde::Deserialize;
+
+use crate::k8s::{Key, Kind, Meta, Record, ResourceVersion};
+
+pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
+pub const ROLE: &str = "cluster.x-k8s.io/role";
+const PAUSED: &str = "cluster.x-k8s.io/paused";
+const DELETE_FOR_MOVE: &str = "clusterctl.cluster.x-k8s.io/delete-for-move";
+
+pub const CLUSTERS: [Kind; 2] = [
+    Kind::new("cluster.x-k8s.io/v1beta2", "Cluster", "clusters"),
+    Kind::new("cluster.x-k8s.io/v1beta1", "Cluster", "clusters"),
+];
+
+#[derive(Debug, Deserialize)]
+#[serde(from = "Wire")]
+pub struct Cluster {
+    key: Key,
+    version: ResourceVersion,
+    pub facts: ClusterFacts,
+}
+
+/// The part whose change calls for a reconcile.
+#[derive(Debug, PartialEq)]
+pub struct ClusterFacts {
+    paused: bool,
+    pub control_plane_kind: Box<str>,
+}
+
+#[derive(Deserialize)]
+struct Wire {
+    metadata: Meta,
+    #[serde(default)]
+    spec: Spec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    paused: Option<bool>,
+    control_plane_ref: Reference,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Reference {
+    kind: Box<str>,
+}
+
+impl From<Wire> for Cluster {
+    fn from(Wire { metadata, spec }: Wire) -> Self {
+        Self {
+            key: metadata.key(),
+            version: metadata.resource_version,
+            facts: ClusterFacts {
+                paused: spec.paused == Some(true) || metadata.annotations.contains_key(PAUSED),
+                control_plane_kind: spec.control_plane_ref.kind,
+            },
+        }
+    }
+}
+
+impl Record for Cluster {
+    const SKIP_UNDECODABLE: bool = true;
+
+    fn key(&self) -> Key {
+        self.key.clone()
+    }
+
+    fn version(&self) -> ResourceVersion {
+        self.version
+    }
+}
+
+/// The name of the Cluster that owns an object. With ClusterClass the object's own name differs.
+pub fn cluster_name(object: &Meta) -> Option<&str> {
+    let mut owners = object.owner_references.iter();
+    owners
+        .find(|owner| owner.kind == "Cluster" && owner.api_version.starts_with("cluster.x-k8s.io/"))
+        .map(|owner| owner.name.as_str())
+}
+
+/// Whether `object` or its Cluster is paused or being moved. Nothing of it may be touched then.
+pub fn is_paused(object: &Meta, cluster: Option<&Cluster>) -> bool {
+    [PAUSED, DELETE_FOR_MOVE].iter().any(|key| object.annotations.contains_key(*key))
+        || cluster.is_some_and(|cluster| cluster.facts.paused)
+}

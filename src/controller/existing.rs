@@ -1,0 +1,60 @@
+//! An object whose Service is the user's own, and is never written.
+
+use super::{
+    decide::Pass,
+    leave,
+    status::{self, Seen},
+};
+use crate::{
+    api::v1,
+    capi::{Intent, Placement},
+    reconcile::{Next, Outcome, Reason, Report, Step},
+};
+
+/// Publishes the endpoint of the Service `name`.
+pub fn publish(pass: &mut Pass, intent: &Intent, name: &str) -> Step<Outcome> {
+    let subject = pass.subject;
+    let mut placement = Placement {
+        existing: true,
+        ..Placement::new(name.into(), subject.usual().unwrap_or_default().namespace)
+    };
+    match &intent.options.placement {
+        Some(ours)
+            if !ours.existing && (ours.published.is_some() || subject.object.status.ready) =>
+        {
+            let message = format!(
+                "The cluster runs on the Service {}/{}. Remove infralb.io/existing-service.",
+                ours.namespace, ours.service
+            );
+            return Ok(pass.refuse(Reason::WouldDisrupt, &message));
+        }
+        Some(ours) if !ours.existing => {
+            if let Some(delay) = leave::discard(pass, ours)? {
+                return Ok(Next::After(delay).into());
+            }
+        }
+        Some(recorded) if recorded.published.is_some() => {
+            placement.namespace.clone_from(&recorded.namespace);
+            placement.published.clone_from(&recorded.published);
+        }
+        _ => {}
+    }
+    let (balancer, _) = pass.replies.get(subject.get(&placement))?;
+    balancer.namespace().clone_into(&mut placement.namespace);
+    if balancer.state() == v1::State::Absent {
+        let message = format!(
+            "The Service {}/{name}, which infralb.io/existing-service names, does not exist on the infra cluster. Create it, or correct the name.",
+            placement.namespace
+        );
+        return Ok(pass.refuse(Reason::ServiceNotFound, &message));
+    }
+    placement.published = placement.published.or_else(|| subject.published(&balancer));
+    status::place(subject, &placement, &[])?;
+    if let Some(left) = pass.memory.patience(&balancer)
+        && subject.object.endpoint().is_none()
+    {
+        return Ok(Next::After(left).into());
+    }
+    let report = leave::with_blocked_hand_back(pass, Report::of_balancer(&balancer));
+    Ok(status::show(pass, &report, Seen::Yes))
+}

@@ -1,0 +1,170 @@
+//! What a controller has to say about an object, as a condition or an Event.
+
+use k8s_openapi::jiff::{Timestamp, Unit};
+
+use crate::{
+    api::{status::CallError, v1},
+    k8s::Condition,
+    model::text::{camel_case, clip, plain},
+};
+
+/// Every release of the CRDs accepts this much.
+const MAX_MESSAGE: usize = 4_096;
+
+/// The controllers' own reasons. The others are the API's, in CamelCase.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+pub enum Reason {
+    Available,
+    Pending,
+    InvalidOption,
+    WouldDisrupt,
+    ServiceNotFound,
+    FinalizerPending,
+    DryRun,
+    TakenOver,
+    HandedBack,
+    HandBackBlocked,
+    Remade,
+    AddressChanged,
+    AddressRestored,
+    Abandoned,
+    CannotWrite,
+    // The tenant controller's
+    Unsupported,
+    HeldBack,
+    TooManyServices,
+    NoBackends,
+    NoWorkers,
+    SecretNotFound,
+    TenantUnreachable,
+    TenantChanged,
+    ProviderIDMismatch,
+    ProviderIDRepaired,
+    NodeUninitialized,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+pub enum Status {
+    True,
+    False,
+    /// An outage hides the truth.
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Event {
+    pub is_warning: bool,
+    pub reason: String,
+    pub message: String,
+}
+
+impl Event {
+    pub fn normal(reason: Reason, message: &str) -> Self {
+        Self::new(<&str>::from(reason).into(), message)
+    }
+
+    pub fn warning(reason: Reason, message: &str) -> Self {
+        Self { is_warning: true, ..Self::normal(reason, message) }
+    }
+
+    pub fn of_error(error: &CallError) -> Self {
+        Self { is_warning: true, ..Self::new(camel_case(&error.reason), &error.message) }
+    }
+
+    /// `None` if there are none. The first gives the reason.
+    pub fn of_findings(findings: &[v1::Finding]) -> Option<Self> {
+        let reason = camel_case(&findings.first()?.reason);
+        let sentences = findings.iter().map(|finding| {
+            format!("{}. {}", finding.message.trim_end_matches('.'), finding.remedy)
+        });
+        let is_warning = findings.iter().any(|finding| finding.severity() != v1::Severity::Info);
+        Some(Self { is_warning, ..Self::new(reason, &sentences.collect::<Vec<_>>().join(" ")) })
+    }
+
+    pub fn with_message(self, message: &str) -> Self {
+        Self { is_warning: self.is_warning, ..Self::new(self.reason, message) }
+    }
+
+    fn new(reason: String, message: &str) -> Self {
+        Self { is_warning: false, reason, message: clip(&plain(message), MAX_MESSAGE) }
+    }
+}
+
+/// The state of a load balancer: a condition's status, with the words for it and for its Event.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Report {
+    pub status: Status,
+    pub event: Event,
+}
+
+impl Report {
+    pub fn fine(reason: Reason, message: &str) -> Self {
+        Self { status: Status::True, event: Event::normal(reason, message) }
+    }
+
+    pub fn broken(reason: Reason, message: &str) -> Self {
+        Self { status: Status::False, event: Event::warning(reason, message) }
+    }
+
+    pub fn of_error(error: &CallError) -> Self {
+        let status = if error.is_outage() { Status::Unknown } else { Status::False };
+        Self { status, event: Event::of_error(error) }
+    }
+
+    pub fn of_balancer(balancer: &v1::LoadBalancer) -> Self {
+        let service = format!("Service {}/{}", balancer.namespace(), balancer.service_name);
+        let mut report = match balancer.endpoint.as_ref().and_then(v1::Endpoint::to_model) {
+            Some(endpoint) => {
+                Self::fine(Reason::Available, &format!("{service} has the address {endpoint}."))
+            }
+            None => Self::broken(Reason::Pending, &format!("{service} has no address.")),
+        };
+        if balancer.findings.iter().any(|finding| finding.severity() == v1::Severity::Error) {
+            report.status = Status::False;
+        }
+        Self { event: Event::of_findings(&balancer.findings).unwrap_or(report.event), ..report }
+    }
+
+    pub fn is_shown_by(&self, condition: &Condition) -> bool {
+        condition.status == self.status.to_string()
+            && condition.reason == self.event.reason
+            && condition.message.as_ref() == Some(&self.event.message)
+    }
+
+    /// Puts this report into `conditions` under `kind`, and says whether that changed them.
+    pub fn set(
+        &self,
+        conditions: &mut Vec<Condition>,
+        kind: &str,
+        generation: Option<i64>,
+    ) -> bool {
+        let index = conditions.iter().position(|condition| condition.kind == kind);
+        let held = index.map(|index| &conditions[index]);
+        // Some CRD releases prune the generation, and then it must not count as a difference.
+        if held.is_some_and(|held| {
+            self.is_shown_by(held)
+                && held.observed_generation.is_none_or(|seen| Some(seen) == generation)
+        }) {
+            return false;
+        }
+        let status = self.status.to_string();
+        let since =
+            held.filter(|held| held.status == status).and_then(|held| held.last_transition_time);
+        let condition = Condition {
+            kind: kind.to_owned(),
+            status,
+            reason: self.event.reason.clone(),
+            message: Some(self.event.message.clone()),
+            // Cluster API v1beta1 wants one; the other schemas prune it.
+            severity: (self.status == Status::False)
+                .then(|| if self.event.is_warning { "Warning" } else { "Info" }.into()),
+            observed_generation: generation,
+            last_transition_time: since.or_else(|| Timestamp::now().round(Unit::Second).ok()),
+        };
+        match index {
+            Some(index) => conditions[index] = condition,
+            None => conditions.push(condition),
+        }
+        true
+    }
+}

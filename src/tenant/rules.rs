@@ -1,0 +1,73 @@
+//! The tenant controller's flags, which say what a tenant may ask for.
+
+use wildmatch::WildMatchPattern;
+
+use super::objects::{SOURCE_RANGES, Service};
+use crate::model::{KEY_PREFIX, text::some_of};
+
+/// What a tenant may ask for.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Tenants")]
+pub struct Rules {
+    /// Also serve the Services of this loadBalancerClass
+    #[arg(long, env = "INFRALB_CLASS")]
+    class: Option<String>,
+    /// An annotation that crosses to the infra Service; `*` is a wildcard; may be repeated
+    #[arg(long, env = "INFRALB_PASS_ANNOTATION", value_name = "KEY", value_delimiter = ',')]
+    pass_annotation: Vec<String>,
+    /// Let tenants ask for an address with loadBalancerIP
+    #[arg(long, env = "INFRALB_PASS_LOAD_BALANCER_IP", value_parser = clap::builder::BoolishValueParser::new())]
+    pub(super) pass_load_balancer_ip: bool,
+    /// Load balancers for each tenant cluster
+    #[arg(long, env = "INFRALB_MAX_SERVICES", value_name = "COUNT", default_value_t = 100)]
+    pub(super) max_services: usize,
+    /// How long a new Node may keep the `uninitialized` taint before it is reported
+    #[arg(long, env = "INFRALB_NODE_GRACE", value_name = "DURATION", default_value = "2m", value_parser = crate::model::flag::period)]
+    pub(super) node_grace: std::time::Duration,
+}
+
+impl Rules {
+    /// Whether it is this controller's, whatever its type is now.
+    pub(super) fn has_class(&self, service: &Service) -> bool {
+        service.spec.load_balancer_class.is_none() || service.spec.load_balancer_class == self.class
+    }
+
+    pub(super) fn serves(&self, service: &Service) -> bool {
+        service.wants_load_balancer() && self.has_class(service)
+    }
+
+    pub(super) fn passes(&self, key: &str) -> bool {
+        !key.to_ascii_lowercase().starts_with(KEY_PREFIX)
+            && self
+                .pass_annotation
+                .iter()
+                .any(|pattern| WildMatchPattern::<'*', '\0'>::new(pattern.trim()).matches(key))
+    }
+
+    /// What the Service asks for that does not cross, in words for its tenant.
+    pub(super) fn held_back(&self, service: &Service) -> Option<String> {
+        // These say nothing to a load balancer, and are on almost every Service.
+        let bookkeeping = |key: &str| {
+            key == SOURCE_RANGES
+                || ["kubectl.kubernetes.io/", "meta.helm.sh/"]
+                    .iter()
+                    .any(|prefix| key.starts_with(prefix))
+        };
+        let keys: Vec<_> = service
+            .meta
+            .annotations
+            .keys()
+            .filter(|key| !self.passes(key) && !bookkeeping(key))
+            .collect();
+        let held: Vec<_> = [
+            (!keys.is_empty()).then(|| format!("the annotations {}", some_of(&keys))),
+            (!service.spec.load_balancer_ip.is_empty() && !self.pass_load_balancer_ip)
+                .then(|| "loadBalancerIP".into()),
+            (!service.spec.external_ips.is_empty()).then(|| "externalIPs".into()),
+        ]
+        .into_iter()
+        .flatten()
+        .collect();
+        (!held.is_empty()).then(|| format!("The load balancer is made without {}, which this platform does not pass on. Ask its operator if you need that.", held.join(" and ")))
+    }
+}
