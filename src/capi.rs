@@ -7,6 +7,10 @@ mod infra_cluster;
 mod intent;
 pub mod options;
 mod placement;
+mod serving;
+
+/// The kind of the owner of a KubevirtCluster's tenant load balancers.
+pub const TENANT_OWNER: &str = "TenantServices";
 
 pub use self::{
     adapter::{ADAPTERS, Adapter, KUBEVIRT},
@@ -14,4 +18,5 @@ pub use self::{
     infra_cluster::{AVAILABLE, FINALIZER, InfraCluster, MANAGED_BY},
     intent::{Intent, Subject},
     placement::{PLACEMENT, Placement, TENANT_PLACEMENT, TenantPlacement},
+    serving::{SERVING, serving},
 };

@@ -1,12 +1,14 @@
 //! `infralb controller`: maps each InfraCluster to calls, and the replies to its endpoint and status.
 //!
-//! This file has all of its I/O. `decide` picks what is due for an object, `manage`, `existing` and
-//! `leave` decide each case, and `status` says what the object then shows.
+//! This file and `orphans` have all of its I/O. `decide` picks what is due for an object, `manage`, `existing` and
+//! `leave` decide each case, and `status` and `serving` say what the object then shows.
 
 mod decide;
 mod existing;
 mod leave;
 mod manage;
+mod orphans;
+mod serving;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -21,9 +23,10 @@ use crate::{
     capi::{ADAPTERS, Adapter, InfraCluster, Subject, is_paused},
     k8s::{Key, Observer, Record, Subscription},
     reconcile::{
-        Action, Catalog, Changes, Clusters, Context, Error, Limiter, Next, Objects, Replies, Shell,
-        Tasks, Worker, changes,
+        Action, Catalog, Changes, Clusters, Context, Error, Limiter, Memory, Next, Objects,
+        Replies, Report, Shell, Tally, Tasks, Worker, changes, retry_after, while_leading,
     },
+    telemetry::metrics::METRICS,
 };
 
 /// Enough to keep two API servers busy.
@@ -59,19 +62,25 @@ pub async fn run(context: Context) {
     let catalog = Catalog::new(&context);
     let clusters = Arc::new(Clusters::start(&catalog));
     let limiter = Limiter::new(PARALLEL_PASSES);
-    let kinds = ADAPTERS.map(async |adapter| {
-        let (observer, mut changed) = changes();
+    let controllers = ADAPTERS.map(|adapter| {
+        let (observer, changed) = changes();
         let unfinalized = Unfinalized::default();
         let store = catalog.store(&[adapter.kind], Dispatcher(observer, unfinalized.clone()));
         let objects =
             Objects { api: context.api.clone(), kind: adapter.kind, store, is_tenants: false };
-        let controller = Arc::new(Controller {
-            adapter,
-            context: context.clone(),
-            clusters: clusters.clone(),
-            objects,
-            unfinalized,
-        });
+        (
+            Arc::new(Controller {
+                adapter,
+                context: context.clone(),
+                clusters: clusters.clone(),
+                objects,
+                unfinalized,
+            }),
+            changed,
+        )
+    });
+    let counted = controllers.each_ref().map(|(controller, _)| controller.clone());
+    let kinds = controllers.map(async |(controller, mut changed)| {
         let tasks = Tasks::new(limiter.clone(), context.resync);
         while let Some(key) = changed.recv().await {
             tasks.wake(key, |key, wakeup| ClusterWorker {
@@ -82,10 +91,16 @@ pub async fn run(context: Context) {
                 uid: None,
                 shell: Shell::new(&context.client),
                 state: State::default(),
+                tallies: Vec::new(),
             });
         }
     });
-    futures::future::join_all(kinds).await;
+    let stores =
+        counted.each_ref().map(|controller| (controller.adapter, &controller.objects.store));
+    tokio::join!(
+        futures::future::join_all(kinds),
+        while_leading(orphans::count(&context, &stores))
+    );
 }
 
 struct ClusterWorker {
@@ -97,6 +112,7 @@ struct ClusterWorker {
     uid: Option<Box<str>>,
     shell: Shell,
     state: State,
+    tallies: Vec<Tally>,
 }
 
 impl Worker for ClusterWorker {
@@ -117,7 +133,7 @@ impl Worker for ClusterWorker {
         if self.uid.as_deref() != Some(&object.meta.uid) {
             self.uid = Some(object.meta.uid.as_str().into());
             self.state = State::default();
-            self.shell.memory = crate::reconcile::Memory::default();
+            self.shell.memory = Memory::default();
             let recorded = Subject { adapter, object: &object }.recorded();
             self.shell.memory.unanswered =
                 recorded.is_some_and(|recorded| !recorded.create_token.is_empty());
@@ -146,11 +162,26 @@ impl Worker for ClusterWorker {
                 .decide()
             },
         );
-        match reconciled.await? {
-            Next::Forget => Ok(self.state.linger()),
-            next => Ok(next),
+        let next = reconciled.await?;
+        let shown = std::mem::take(&mut self.state.shown);
+        if !shown.is_empty() || next == Next::Forget {
+            self.tallies = shown
+                .into_iter()
+                .map(|(condition, report)| tally(adapter, condition, report))
+                .collect();
         }
+        Ok(if next == Next::Forget { self.state.linger() } else { next })
     }
+}
+
+fn tally(adapter: &Adapter, condition: &str, report: Report) -> Tally {
+    let labels = [
+        ("kind", adapter.kind.name.into()),
+        ("condition", condition.into()),
+        ("status", report.status.to_string()),
+        ("reason", report.event.reason),
+    ];
+    Tally::new(&METRICS.infra_clusters, &labels)
 }
 
 impl ClusterWorker {
@@ -163,7 +194,7 @@ impl ClusterWorker {
             leave::deletion(Subject { adapter, object: &object }, self.shell.memory.unanswered)
         {
             match replies.delete(request).map_err(|action| *action) {
-                Ok(reply) => match crate::reconcile::retry_after(reply.retry_after) {
+                Ok(reply) => match retry_after(reply.retry_after) {
                     Some(delay) => return Ok(Some(Next::After(delay))),
                     None => break,
                 },

@@ -29,7 +29,7 @@ mod session;
 mod slices;
 mod undo;
 
-pub use calls::{Watcher, delete, ensure, finish_delete, get, list, prune};
+pub use calls::{Watcher, delete, ensure, finish_delete, get, list, missing_permissions, prune};
 pub use policy::Policy;
 pub use registry::{ClusterRegistry, Settings};
 pub use session::Session;

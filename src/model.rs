@@ -14,13 +14,14 @@ mod tokens;
 use std::collections::BTreeMap;
 
 pub use balancer::{
-    Address, AddressKind, BackendCount, Endpoint, LoadBalancer, State, match_endpoint, same_host,
+    Address, AddressKind, BackendCount, Endpoint, Ingress, LoadBalancer, State, match_endpoint,
+    same_host,
 };
 pub use error::{Error, Reason, Result, Violation};
 pub use finding::{Finding, FindingReason, Severity, Stage};
 pub use request::{
     Create, Delete, DeleteOutcome, Deleted, Ensure, EnsureOutcome, Ensured, Get, Imposed, List,
-    OwnerFilter, Page, Prune, Pruned, ServiceMatch,
+    OwnerFilter, Page, Permission, Prune, Pruned, ServiceMatch, View, Watch,
 };
 pub use spec::{
     IpFamily, IpFamilyPolicy, Port, Protocol, ServiceType, Spec, TrafficPolicy, VmBackends,

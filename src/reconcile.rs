@@ -28,6 +28,7 @@ pub use self::{
     store::{Catalog, Changes, Store, changes},
     tasks::{Backoff, Limiter, Next, Tasks, Worker},
 };
+pub use crate::telemetry::metrics::Tally;
 use crate::{
     api::{Remote, client::Client, status::CallError},
     k8s::{Api, Failure},

@@ -19,7 +19,7 @@ use tonic::{
 };
 use tower::ServiceBuilder;
 
-use self::{auth::Authenticator, handlers::Handlers, layers::Around};
+use self::{auth::Authenticator, call::Handlers, layers::Around};
 use crate::{
     api::{DESCRIPTORS, v1::load_balancer_service_server::LoadBalancerServiceServer},
     infra::{ClusterRegistry, Policy, Settings},

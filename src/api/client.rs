@@ -1,6 +1,7 @@
 //! The client that the controllers and the CLI share.
 
 use std::{
+    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -8,6 +9,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use futures::{Stream, TryStreamExt};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 use tonic::{
@@ -28,6 +30,8 @@ const DEADLINE: Duration = Duration::from_secs(45);
 const TOKEN_REREAD: Duration = Duration::from_secs(1);
 
 type Result<T, E = CallError> = std::result::Result<T, E>;
+
+pub type Updates = Pin<Box<dyn Stream<Item = Result<v1::LoadBalancer, Status>> + Send + Sync>>;
 
 /// Keeps several connections, which a Kubernetes Service spreads over the replicas. Calls take
 /// them in turn, and move on when one fails.
@@ -116,6 +120,31 @@ impl Client {
     ) -> Result<Streaming<v1::WatchEndpointResponse>> {
         let send = |mut stub: Stub<_>, request| async move { stub.watch_endpoint(request).await };
         self.call(Delivery::Stream, &v1::WatchEndpointRequest { r#ref: Some(target) }, send).await
+    }
+
+    /// Follows the backends too, where the server can.
+    pub async fn watch_backends(&self, target: v1::LoadBalancerRef) -> Result<Updates> {
+        let request = v1::WatchLoadBalancerRequest { r#ref: Some(target.clone()), backends: true };
+        let send =
+            |mut stub: Stub<_>, request| async move { stub.watch_load_balancer(request).await };
+        match self.call(Delivery::Stream, &request, send).await {
+            Err(error) if error.code == Code::Unimplemented => {
+                let stream = self.watch(target).await?;
+                Ok(Box::pin(stream.map_ok(|message| message.load_balancer.unwrap_or_default())))
+            }
+            stream => {
+                Ok(Box::pin(stream?.map_ok(|message| message.load_balancer.unwrap_or_default())))
+            }
+        }
+    }
+
+    pub async fn check_credentials(
+        &self,
+        request: v1::CheckCredentialsRequest,
+    ) -> Result<v1::CheckCredentialsResponse> {
+        let send =
+            |mut stub: Stub<_>, request| async move { stub.check_credentials(request).await };
+        self.call(Delivery::Repeated, &request, send).await
     }
 
     /// Every page.

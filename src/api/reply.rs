@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{enums::Wire, v1};
 use crate::model::{
-    Address, AddressKind, Deleted, Endpoint, Ensured, Finding, FindingReason, LoadBalancer, Page,
-    Port, Pruned, State,
+    Address, AddressKind, Deleted, Endpoint, Ensured, Finding, FindingReason, Ingress,
+    LoadBalancer, Page, Permission, Port, Protocol, Pruned, State, text::relay,
 };
 
 fn all<T: Into<U>, U>(items: Vec<T>) -> Vec<U> {
@@ -47,6 +47,38 @@ impl From<LoadBalancer> for v1::LoadBalancer {
             version: balancer.version.to_string(),
             published_address: balancer.published.map(Into::into),
             infra_id: balancer.infra_id.map(|id| String::from(&*id.0)).unwrap_or_default(),
+            source_ranges: balancer.source_ranges,
+            ingresses: all(balancer.ingresses.into()),
+            cluster_labels: balancer.cluster_labels,
+        }
+    }
+}
+
+impl From<Ingress> for v1::Ingress {
+    fn from(ingress: Ingress) -> Self {
+        let ports = ingress.ports.into_iter().map(|status| v1::PortStatus {
+            port: status.port,
+            protocol: status.protocol.parse::<Protocol>().map_or(0, Into::into),
+            error: relay(&status.error),
+        });
+        Self {
+            ip: ingress.ip,
+            hostname: ingress.hostname,
+            ip_mode: ingress.ip_mode.into(),
+            ports: ports.collect(),
+        }
+    }
+}
+
+impl From<Permission> for v1::Permission {
+    fn from(permission: Permission) -> Self {
+        Self {
+            group: permission.group.into(),
+            resource: permission.resource.into(),
+            verbs: all(permission.verbs),
+            cluster_wide: permission.cluster_wide,
+            severity: permission.severity.into(),
+            loses: permission.loses.into(),
         }
     }
 }
@@ -72,6 +104,7 @@ impl From<Port> for v1::Port {
             target_port: port.target.map_or(0, Into::into),
             node_port: port.node.map_or(0, Into::into),
             preferred_node_port: port.preferred_node.map_or(0, Into::into),
+            app_protocol: port.app_protocol.unwrap_or_default(),
         }
     }
 }

@@ -7,7 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 use super::{check::Check, v1};
 use crate::model::{
     Address, Create, CreateToken, Delete, Endpoint, Ensure, Error, Get, Imposed, List, Owner,
-    OwnerFilter, Place, Prune, Result, SecretRef, ServiceMatch, Target, Version, name,
+    OwnerFilter, Place, Prune, Result, SecretRef, ServiceMatch, Target, Version, View, Watch, name,
 };
 
 /// The longest `wait` that a request may ask for.
@@ -157,7 +157,10 @@ impl TryFrom<v1::EnsureLoadBalancerRequest> for Ensure {
                 .map(|endpoint| check.endpoint("endpoint_in_use", endpoint)),
             infra_id: check.opaque("infra_id", &request.infra_id),
             create,
-            not_older_than: check.not_older_than(request.not_older_than),
+            view: View {
+                not_older_than: check.not_older_than(request.not_older_than),
+                backends: request.backends,
+            },
         };
         check.finish(ensure)
     }
@@ -222,19 +225,44 @@ impl TryFrom<v1::GetEndpointRequest> for Get {
                 .map(|endpoint| check.endpoint("endpoint_in_use", endpoint)),
             allow_absent: request.allow_absent,
             infra_id: check.opaque("infra_id", &request.infra_id),
-            not_older_than: check.not_older_than(request.not_older_than),
+            view: View {
+                not_older_than: check.not_older_than(request.not_older_than),
+                backends: request.backends,
+            },
         };
         check.finish(get)
     }
 }
 
-impl TryFrom<v1::WatchEndpointRequest> for Target {
+fn checked_target(target: Option<v1::LoadBalancerRef>) -> Result<Target> {
+    let mut check = Check::default();
+    let target = check.target(target);
+    check.finish(target)
+}
+
+impl TryFrom<v1::WatchEndpointRequest> for Watch {
     type Error = Error;
 
     fn try_from(request: v1::WatchEndpointRequest) -> Result<Self> {
-        let mut check = Check::default();
-        let target = check.target(request.r#ref);
-        check.finish(target)
+        Ok(Self { target: checked_target(request.r#ref)?, backends: false })
+    }
+}
+
+impl TryFrom<v1::WatchLoadBalancerRequest> for Watch {
+    type Error = Error;
+
+    fn try_from(request: v1::WatchLoadBalancerRequest) -> Result<Self> {
+        Ok(Self { target: checked_target(request.r#ref)?, backends: request.backends })
+    }
+}
+
+impl TryFrom<v1::CheckCredentialsRequest> for Target {
+    type Error = Error;
+
+    fn try_from(request: v1::CheckCredentialsRequest) -> Result<Self> {
+        let mut target = request.r#ref.unwrap_or_default();
+        target.name = "any".into();
+        checked_target(Some(target))
     }
 }
 
@@ -262,6 +290,8 @@ impl TryFrom<v1::ListLoadBalancersRequest> for List {
             },
             namespace: check.optional("namespace", request.namespace, name::DNS_LABEL),
             secret,
+            backends: request.backends,
+            unowned: request.unowned,
             page_size: page_size.filter(|size| *size > 0).unwrap_or(100),
             after: check.page_token(&request.page_token),
         };

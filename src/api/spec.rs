@@ -49,6 +49,18 @@ impl Check {
                 .collect(),
             ip_family_policy: self.choice("spec.ip_family_policy", spec.ip_family_policy),
             client_ip_affinity: spec.client_ip_affinity,
+            client_ip_affinity_seconds: match spec.client_ip_affinity_seconds {
+                0 => None,
+                seconds @ 1..=86_400 => seconds.try_into().ok(),
+                seconds => {
+                    self.bad(
+                        "spec.client_ip_affinity_seconds",
+                        format!("{seconds} must be from 1 to 86400"),
+                    );
+                    None
+                }
+            },
+            allocate_node_ports: spec.allocate_node_ports,
             advertise_host: self.optional("spec.advertise_host", spec.advertise_host, name::HOST),
             vm_backends,
         };
@@ -121,6 +133,11 @@ impl Check {
                 preferred_node: self.port(
                     format_args!("spec.ports[{i}].preferred_node_port"),
                     port.preferred_node_port,
+                ),
+                app_protocol: self.optional(
+                    format_args!("spec.ports[{i}].app_protocol"),
+                    port.app_protocol,
+                    name::KEY,
                 ),
             };
             if checked

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::k8s::{Key, Kind, Meta, Record, ResourceVersion};
+use crate::k8s::{Condition, Key, Kind, Meta, Record, ResourceVersion};
 
 pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
 pub const ROLE: &str = "cluster.x-k8s.io/role";
@@ -27,6 +27,10 @@ pub struct Cluster {
 pub struct ClusterFacts {
     paused: bool,
     pub control_plane_kind: Box<str>,
+    /// Whether Cluster API reaches the cluster's API server. `None` where it does not say.
+    pub probe: Option<bool>,
+    /// Whether the control plane has ever come up.
+    pub initialized: bool,
 }
 
 #[derive(Deserialize)]
@@ -34,6 +38,27 @@ struct Wire {
     metadata: Meta,
     #[serde(default)]
     spec: Spec,
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    conditions: Vec<Condition>,
+    /// Where a v1beta1 Cluster has the newer conditions.
+    v1beta2: Option<Box<Status>>,
+}
+
+impl Status {
+    fn condition(&self, kind: &str) -> Option<bool> {
+        let own = self.conditions.iter().find(|condition| condition.kind == kind);
+        match own.map(|condition| condition.status.as_str()) {
+            Some("True") => Some(true),
+            Some("False") => Some(false),
+            _ => self.v1beta2.as_ref()?.condition(kind),
+        }
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -50,13 +75,15 @@ struct Reference {
 }
 
 impl From<Wire> for Cluster {
-    fn from(Wire { metadata, spec }: Wire) -> Self {
+    fn from(Wire { metadata, spec, status }: Wire) -> Self {
         Self {
             key: metadata.key(),
             version: metadata.resource_version,
             facts: ClusterFacts {
                 paused: spec.paused == Some(true) || metadata.annotations.contains_key(PAUSED),
                 control_plane_kind: spec.control_plane_ref.kind,
+                probe: status.condition("RemoteConnectionProbe"),
+                initialized: status.condition("ControlPlaneInitialized") == Some(true),
             },
         }
     }

@@ -84,6 +84,7 @@ impl<'a> Subject<'a> {
         v1::GetEndpointRequest {
             r#ref: Some(self.target(placement)),
             allow_absent: true,
+            backends: true,
             published_address: placement.published.clone().map(Into::into),
             endpoint_in_use: self.endpoint_in_use(),
             infra_id: placement.infra.clone(),
@@ -195,6 +196,7 @@ impl<'a> Intent<'a> {
             endpoint_in_use: subject.endpoint_in_use(),
             infra_id: placement.infra.clone(),
             only_existing: true,
+            backends: true,
             create_token: placement.create_token.clone(),
             ..Default::default()
         }

@@ -190,8 +190,8 @@ impl From<Spec> for v1::LoadBalancerSpec {
             ip_families: spec.ip_families.into_iter().map(Into::into).collect(),
             client_ip_affinity: spec.client_ip_affinity,
             advertise_host: spec.advertise_host.unwrap_or_default(),
-            vm_backends: None,
             ip_family_policy: spec.ip_family_policy.map_or(0, Into::into),
+            ..Self::default()
         }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{existing, leave, manage, status};
+use super::{existing, leave, manage, serving, status};
 use crate::{
     capi::{
         Cluster, FINALIZER, Intent, MANAGED_BY, PLACEMENT, Subject,
@@ -34,6 +34,9 @@ pub struct State {
     pub has_service: bool,
     /// When `hand-back` was last carried out.
     pub handed_back: Option<Instant>,
+    pub serving: Option<Box<serving::Last>>,
+    /// For the metrics: the conditions of this pass, by their type.
+    pub shown: Vec<(&'static str, Report)>,
 }
 
 impl State {
@@ -57,7 +60,7 @@ impl Pass<'_> {
                     return leave::held_up(&mut self, report)
                         .map(|outcome| outcome.after_error(&error));
                 }
-                Ok(status::show(&mut self, &report, status::Seen::No).after_error(&error))
+                Ok(status::show(&mut self, &report, status::Seen::Nothing)?.after_error(&error))
             }
             step => step.map_err(Box::new),
         }
@@ -84,7 +87,7 @@ impl Pass<'_> {
             Ok(intent) => intent,
             Err(problems) => {
                 let message = format!("Nothing was changed, because of {problems}. Correct that.");
-                return Ok(self.refuse(Reason::InvalidOption, &message));
+                return self.refuse(Reason::InvalidOption, &message);
             }
         };
         if !object.is_managed() {
@@ -98,7 +101,7 @@ impl Pass<'_> {
         }
     }
 
-    pub fn refuse(&mut self, reason: Reason, message: &str) -> Outcome {
-        status::show(self, &Report::broken(reason, message), status::Seen::No)
+    pub fn refuse(&mut self, reason: Reason, message: &str) -> Step<Outcome> {
+        status::show(self, &Report::broken(reason, message), status::Seen::Nothing)
     }
 }

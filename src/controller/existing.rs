@@ -26,7 +26,7 @@ pub fn publish(pass: &mut Pass, intent: &Intent, name: &str) -> Step<Outcome> {
                 "The cluster runs on the Service {}/{}. Remove infralb.io/existing-service.",
                 ours.namespace, ours.service
             );
-            return Ok(pass.refuse(Reason::WouldDisrupt, &message));
+            return pass.refuse(Reason::WouldDisrupt, &message);
         }
         Some(ours) if !ours.existing => {
             if let Some(delay) = leave::discard(pass, ours)? {
@@ -46,7 +46,7 @@ pub fn publish(pass: &mut Pass, intent: &Intent, name: &str) -> Step<Outcome> {
             "The Service {}/{name}, which infralb.io/existing-service names, does not exist on the infra cluster. Create it, or correct the name.",
             placement.namespace
         );
-        return Ok(pass.refuse(Reason::ServiceNotFound, &message));
+        return pass.refuse(Reason::ServiceNotFound, &message);
     }
     placement.published = placement.published.or_else(|| subject.published(&balancer));
     status::place(subject, &placement, &[])?;
@@ -56,5 +56,5 @@ pub fn publish(pass: &mut Pass, intent: &Intent, name: &str) -> Step<Outcome> {
         return Ok(Next::After(left).into());
     }
     let report = leave::with_blocked_hand_back(pass, Report::of_balancer(&balancer));
-    Ok(status::show(pass, &report, Seen::Yes))
+    status::show(pass, &report, Seen::Service(&balancer))
 }

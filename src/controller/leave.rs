@@ -11,7 +11,7 @@ use super::{
 use crate::{
     api::v1,
     capi::{
-        FINALIZER, InfraCluster, MANAGED_BY, PLACEMENT, Placement, Subject, is_paused,
+        FINALIZER, InfraCluster, MANAGED_BY, PLACEMENT, Placement, SERVING, Subject, is_paused,
         options::{ABANDON, DELETE_NAMESPACE, EXISTING_SERVICE, HAND_BACK, is_on},
     },
     model::text::quote,
@@ -103,11 +103,11 @@ pub fn held_up(pass: &mut Pass, report: Report) -> Step<Outcome> {
     }
     let message =
         format!("Deletion waits: {cause} To give up on the Service, set {ABANDON}: \"true\".");
-    Ok(status::show(
+    status::show(
         pass,
         &Report { event: report.event.with_message(&message), ..report },
-        Seen::No,
-    ))
+        Seen::Nothing,
+    )
 }
 
 fn release_object(Subject { adapter, object }: Subject, event: Option<Event>) -> Step<Outcome> {
@@ -137,7 +137,7 @@ pub fn hand_back(pass: &mut Pass) -> Step<Outcome> {
             let message = format!(
                 "The cluster was not handed back to upstream's controller, because {why}. Put that right, or {undo}."
             );
-            return Ok(pass.refuse(Reason::WouldDisrupt, &message));
+            return pass.refuse(Reason::WouldDisrupt, &message);
         }
         let release = v1::DeleteLoadBalancerRequest {
             keep_service: true,
@@ -146,6 +146,11 @@ pub fn hand_back(pass: &mut Pass) -> Step<Outcome> {
         if let Some(delay) = retry_after(pass.replies.delete(release)?.retry_after) {
             return Ok(Next::After(delay).into());
         }
+    }
+    if object.status.conditions.iter().any(|condition| condition.kind == SERVING) {
+        let others: Vec<_> =
+            object.status.conditions.iter().filter(|condition| condition.kind != SERVING).collect();
+        return Action::PatchStatus(json!({"status": {"conditions": others}})).first();
     }
     // One write, so that upstream never sees the object without its finalizer. Under another
     // manager, upstream would never remove that.

@@ -25,7 +25,7 @@ pub fn manage(pass: &mut Pass, intent: &Intent) -> Step<Outcome> {
         let message = format!(
             "The endpoint is that of the Service {namespace}/{service}. Put infralb.io/existing-service back."
         );
-        return Ok(pass.refuse(Reason::WouldDisrupt, &message));
+        return pass.refuse(Reason::WouldDisrupt, &message);
     }
     let mut placement = locate(pass, intent)?;
     if let Some(token) = pass.replies.create_token() {
@@ -38,7 +38,7 @@ pub fn manage(pass: &mut Pass, intent: &Intent) -> Step<Outcome> {
     let (reply, balancer) = pass.replies.ensure(|| intent.ensure(&placement))?;
     let report = Report::of_balancer(&balancer);
     if balancer.state() == v1::State::Deleting {
-        return Ok(status::show(pass, &report, Seen::No));
+        return status::show(pass, &report, Seen::Nothing);
     }
     pass.state.has_service = true;
     if let Some(left) = pass.memory.patience(&balancer)
@@ -62,10 +62,10 @@ pub fn manage(pass: &mut Pass, intent: &Intent) -> Step<Outcome> {
         && !subject.object.status.ready
         && balancer.published_address.is_none();
     let mut outcome = if just_published {
-        status::show(pass, &report, Seen::JustPublished).within(Some(Duration::ZERO))
+        status::show(pass, &report, Seen::JustPublished(&balancer))?.within(Some(Duration::ZERO))
     } else {
         let report = leave::with_blocked_hand_back(pass, report);
-        status::show(pass, &report, Seen::Yes)
+        status::show(pass, &report, Seen::Service(&balancer))?
     };
     let service = format!("Service {}/{}", placement.namespace, placement.service);
     match reply.outcome() {
@@ -158,7 +158,7 @@ pub fn dry_run(pass: &mut Pass, intent: &Intent) -> Step<Outcome> {
             action => action,
         })?,
     };
-    Ok(status::show(pass, &Report::fine(Reason::DryRun, &message), Seen::No))
+    status::show(pass, &Report::fine(Reason::DryRun, &message), Seen::Nothing)
 }
 
 fn foresee(pass: &Pass, intent: &Intent) -> Step<String> {

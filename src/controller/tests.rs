@@ -176,6 +176,7 @@ fn balancer(state: v1::State) -> v1::LoadBalancer {
         addresses: endpoint.iter().map(|_| address.clone()).collect(),
         endpoint,
         infra_id: "aa".into(),
+        backends: Some(v1::BackendCount { ready: 1, total: 1 }),
         ..Default::default()
     }
 }
@@ -206,7 +207,7 @@ fn a_new_cluster_is_recorded_before_it_is_made_and_published_before_it_is_ready(
         ),
         (
             Case::running().with("", "status", json!({})).ensured(balancer(Ready)),
-            "status [] later".into(),
+            r#"status ["Serving"] later"#.into(),
         ),
         (Case::running(), "ensure token=".into()),
     ]);
@@ -214,18 +215,13 @@ fn a_new_cluster_is_recorded_before_it_is_made_and_published_before_it_is_ready(
 
 #[test]
 fn a_refusal_is_shown_at_once_and_an_outage_only_after_its_grace() {
+    let running = || Case::running().found(balancer(v1::State::Ready));
     assert_table([
-        (
-            Case::running().refused(Reason::WouldDisrupt),
-            r#"status ["WouldDisrupt"] OnChange"#.into(),
-        ),
-        (
-            Case::running().refused(Reason::InfraChanged),
-            r#"status ["InfraChanged"] Retry(0ns)"#.into(),
-        ),
+        (running().refused(Reason::WouldDisrupt), r#"status ["WouldDisrupt"] OnChange"#.into()),
+        (running().refused(Reason::InfraChanged), r#"status ["InfraChanged"] Retry(0ns)"#.into()),
         (Case::running().refused(Reason::InfraUnreachable), "[] Retry(0ns)".into()),
         (
-            Case::running().annotated("infralb.io/prot", "1"),
+            running().annotated("infralb.io/prot", "1"),
             r#"status ["InvalidOption"] OnChange"#.into(),
         ),
     ]);
@@ -272,7 +268,7 @@ fn a_hand_back_is_made_only_where_nothing_would_undo_it() {
     };
     let mut put_back = asked().ensured(balancer(v1::State::Ready));
     put_back.state.handed_back = Some(put_back.memory.now);
-    let blocked = r#"status ["HandBackBlocked"] OnChange"#;
+    let blocked = r#"status ["HandBackBlocked", "Serving"] OnChange"#;
     assert_table([
         (running().unmanaged(), "delete keep=true settle=".into()),
         (applied_by("kubectl"), "delete keep=true settle=".into()),

@@ -1,6 +1,9 @@
-//! Says why a Service has nothing behind it: observations → findings.
+//! Counts a Service's backends, and says why it has none: observations → findings.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use super::{
     describe::cannot_inspect,
@@ -9,11 +12,14 @@ use super::{
 };
 use crate::{
     k8s::Failure,
-    model::{BackendCount, Finding, FindingReason, Stage, selector_text, text::some_of},
+    model::{BackendCount, Finding, FindingReason, Stage, has_all, selector_text, text::some_of},
 };
 
+/// CAPK labels each VM with the namespace of its cluster's objects.
+const MACHINE_NAMESPACE: &str = "capk.cluster.x-k8s.io/kubevirt-machine-namespace";
+
 /// Each backend by name, and whether it is ready. A dual-stack one is in two slices.
-fn by_name(slices: &[Slice]) -> BTreeMap<&str, bool> {
+fn by_name(slices: &[Arc<Slice>]) -> BTreeMap<&str, bool> {
     let backends = slices.iter().flat_map(|slice| &slice.endpoints);
     let named = backends.filter_map(|backend| {
         let name = backend.target_ref.get("name").or(backend.addresses.first())?;
@@ -22,49 +28,55 @@ fn by_name(slices: &[Slice]) -> BTreeMap<&str, bool> {
     named.collect()
 }
 
+pub fn count(slices: &[Arc<Slice>]) -> BackendCount {
+    let backends = by_name(slices);
+    BackendCount { ready: backends.values().filter(|ready| **ready).count(), total: backends.len() }
+}
+
 /// As [`cannot_inspect`], for the backends.
 pub fn cannot_see(what: &str, resource: &str, failure: &Failure) -> Finding {
     Finding { stage: Stage::Backends, ..cannot_inspect(what, resource, failure) }
 }
 
-pub fn count(slices: &[Slice]) -> BackendCount {
-    let backends = by_name(slices);
-    BackendCount { ready: backends.values().filter(|ready| **ready).count(), total: backends.len() }
+/// Whether `pod` is one that `service` would select in its own namespace, and is not known to be of
+/// another owner's cluster with the same name.
+pub fn is_meant_for(service: &Service, pod: &Pod) -> bool {
+    let labels = &pod.metadata.labels;
+    let owners = labels.get(MACHINE_NAMESPACE).zip(service.owner());
+    has_all(labels, &service.spec.selector)
+        && owners.is_none_or(|(namespace, owner)| *namespace == owner.namespace)
 }
 
-/// For a Service with no ready backend. `pods` match its selector, wherever they could be sought.
-pub fn diagnose(
-    service: &Service,
-    slices: &[Slice],
-    pods: &Result<Vec<Pod>, Failure>,
-) -> Vec<Finding> {
-    let (place, selector) = (service.place(), selector_text(&service.spec.selector));
+/// For a Service with no ready backend. `pods` are meant for it, wherever they could be sought.
+pub fn diagnose(service: &Service, slices: &[Arc<Slice>], pods: &[Arc<Pod>]) -> Finding {
+    let place = service.place();
+    let selector = selector_text(&service.spec.selector);
     let (here, elsewhere): (Vec<_>, Vec<_>) =
-        pods.iter().flatten().partition(|pod| pod.metadata.namespace == place.namespace);
-    let mut waiting: Vec<String> =
-        here.iter().map(|pod| format!("{} ({})", pod.metadata.name, pod.status.phase)).collect();
+        pods.iter().partition(|pod| pod.metadata.namespace == place.namespace);
+    let with_phase = |pod: &&Arc<Pod>| match pod.status.phase.as_str() {
+        "" => pod.metadata.name.clone(),
+        phase => format!("{} ({phase})", pod.metadata.name),
+    };
+    let mut waiting: Vec<String> = here.iter().map(with_phase).collect();
     if waiting.is_empty() {
         waiting = by_name(slices).into_keys().map(Into::into).collect();
     }
-    let finding = if here.iter().any(|pod| pod.status.ready) {
+    let waiting_names = some_of(&waiting);
+    if here.iter().any(|pod| pod.status.ready) {
         FindingReason::BackendsNotReady.finding(
-            format!("{place} selects ready pods, {}, but its EndpointSlices do not list them as ready.", some_of(&waiting)),
+            format!("{place} selects ready pods, {waiting_names}, but its EndpointSlices do not list them as ready."),
             "If this lasts, check the infra cluster's kube-controller-manager, and that the pods have addresses of the Service's family.",
         )
     } else if !waiting.is_empty() {
         FindingReason::BackendsNotReady.finding(
-            format!("No backend of {place} is ready: {}.", some_of(&waiting)),
+            format!("No backend of {place} is ready: {waiting_names}."),
             format!("Wait for the VMs to start, or see what holds them with `kubectl describe vmi,pod -n {}` on the infra cluster.", place.namespace),
         )
     } else if !elsewhere.is_empty() {
-        let namespaces: Vec<_> = elsewhere
-            .iter()
-            .map(|pod| &pod.metadata.namespace)
-            .collect::<BTreeSet<_>>()
-            .into_iter()
-            .collect();
+        let namespaces: BTreeSet<_> = elsewhere.iter().map(|pod| &pod.metadata.namespace).collect();
+        let namespaces = some_of(&Vec::from_iter(namespaces));
         FindingReason::BackendsInOtherNamespace.finding(
-            format!("{place} selects {selector}, but those VMs are in the namespace {}, and a Service reaches only its own.", some_of(&namespaces)),
+            format!("{place} selects {selector}, but those VMs are in the namespace {namespaces}, and a Service reaches only its own."),
             format!("Set the namespace in the machines' virtualMachineTemplate to {}, or make the load balancer in theirs.", place.namespace),
         )
     } else if let Some(vms) = service.vm_backends() {
@@ -82,10 +94,5 @@ pub fn diagnose(
             format!("{place} selects {selector}, and has no backend."),
             "A new cluster's VMs come after its endpoint. If they stay away, check its Machines, their namespace and their labels.",
         )
-    };
-    let blind = pods
-        .as_ref()
-        .err()
-        .map(|failure| cannot_see(&format!("which pods match {place}"), "pods", failure));
-    [finding].into_iter().chain(blind).collect()
+    }
 }

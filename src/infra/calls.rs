@@ -3,6 +3,8 @@
 mod create;
 mod delete;
 mod ensure;
+mod inspect;
+mod permissions;
 mod prune;
 mod read;
 mod slice_sync;
@@ -13,6 +15,7 @@ use tracing::Instrument;
 pub use self::{
     delete::{delete, finish_delete},
     ensure::ensure,
+    permissions::missing_permissions,
     prune::prune,
     read::{get, list},
     watch::Watcher,

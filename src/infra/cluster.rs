@@ -13,7 +13,7 @@ use super::{
     contest::Contests,
     describe::{self, Surroundings},
     failure::Attempt,
-    observed::{Event, Node, SERVICE_NAME, Slice, VMI, Vmi},
+    observed::{CLUSTER_NAME, Event, Node, POD, Pod, SERVICE_NAME, Slice, VMI, Vmi, cluster_key},
     service::Service,
 };
 use crate::{
@@ -46,13 +46,17 @@ pub struct Cluster {
     pub api: Api,
     /// Keyed by Service.
     pub signals: Signals,
-    /// Keyed by Service too, but woken by VMIs and EndpointSlices, which streams do not show.
+    /// Keyed by Service too, but woken by VMIs and EndpointSlices, which only some streams show.
     pub backend_signals: Signals,
     pub services: Scoped<Service>,
     pub events: Scoped<Event>,
     pub nodes: Scoped<Node>,
     pub vmis: Scoped<Vmi>,
     pub slices: Scoped<Slice>,
+    /// The metadata of VMs' pods, watched only while a Service has no backend.
+    pub pods: Scoped<Pod>,
+    /// Keyed by [`cluster_key`].
+    pub pod_signals: Signals,
     /// This cluster's share of the calls in flight.
     pub calls: Arc<Semaphore>,
     pub contests: Mutex<Contests>,
@@ -68,6 +72,7 @@ impl Cluster {
     pub fn new(api: Api, landmark: Arc<Landmark>, max_calls: usize) -> Self {
         let signals = Signals::default();
         let backends = Signals::default();
+        let pod_signals = Signals::default();
         Self {
             services: Scoped::new(
                 &api,
@@ -106,11 +111,19 @@ impl Cluster {
             ),
             slices: Scoped::new(
                 &api,
-                Reach::Namespace,
+                Reach::Widest,
                 |namespace| Source::new(Kind::SLICE, namespace).labels(SERVICE_NAME),
                 &backends,
                 |_, slice| Some(slice.service()),
             ),
+            pods: Scoped::new(
+                &api,
+                Reach::Namespace,
+                |namespace| Source::new(POD, namespace).labels(CLUSTER_NAME).only_metadata(),
+                &pod_signals,
+                |_, pod: &Pod| cluster_key(&pod.metadata.labels),
+            ),
+            pod_signals,
             api,
             signals,
             backend_signals: backends,
@@ -194,6 +207,18 @@ impl Cluster {
             seen.nodes = self.under(&self.nodes, "", &Key::default(), oldest.nodes, source).await;
         }
         seen
+    }
+
+    /// The EndpointSlices of `service`.
+    pub async fn slices_of(
+        &self,
+        service: &Service,
+        oldest: u64,
+    ) -> Result<Vec<Arc<Slice>>, Failure> {
+        self.under(&self.slices, &service.meta.namespace, &service.key(), oldest, || {
+            slices_source(service)
+        })
+        .await
     }
 
     /// The objects under `prefix`: from the cache if it has come as far as `oldest`, else from `source`.
@@ -281,7 +306,13 @@ impl Cluster {
         self.nodes.sweep();
         self.vmis.sweep();
         self.slices.sweep();
+        self.pods.sweep();
     }
+}
+
+pub fn slices_source(service: &Service) -> Source {
+    Source::new(Kind::SLICE, &service.meta.namespace)
+        .labels(format!("{SERVICE_NAME}={}", service.meta.name))
 }
 
 fn time_address(old: Option<&Service>, new: &Service) {

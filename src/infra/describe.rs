@@ -11,8 +11,8 @@ use super::{
 use crate::{
     k8s::{Failure, Record},
     model::{
-        Address, AddressKind, Endpoint, Finding, FindingReason, IpFamily, LoadBalancer, Place,
-        Port, ServiceType, State, Target, Version, text,
+        Address, AddressKind, Endpoint, Finding, FindingReason, IpFamily, Labels, LoadBalancer,
+        Place, Port, ServiceType, State, Target, Version, text,
     },
 };
 
@@ -59,6 +59,9 @@ pub fn absent(target: &Target, place: &Place, as_of: u64) -> LoadBalancer {
         version: Version { service: as_of, ..Version::default() },
         published: None,
         infra_id: None,
+        source_ranges: Vec::new(),
+        ingresses: Box::default(),
+        cluster_labels: Labels::new(),
     }
 }
 
@@ -86,6 +89,7 @@ pub fn describe(
         target: port.target_number(),
         node: port.node_port,
         preferred_node: None,
+        app_protocol: port.app_protocol.clone(),
     });
     LoadBalancer {
         owner: service.owner(),
@@ -102,10 +106,14 @@ pub fn describe(
             service: service.meta.resource_version.0,
             events: newest(&seen.events),
             nodes: newest(&seen.nodes),
+            slices: 0,
             incarnation: Some(service.incarnation()),
         },
         published: published.cloned(),
         infra_id: None,
+        source_ranges: service.spec.load_balancer_source_ranges.clone(),
+        ingresses: service.ingress.clone(),
+        cluster_labels: Labels::new(),
     }
 }
 

@@ -11,6 +11,8 @@ use crate::{
 pub const VMI: Kind =
     Kind::new("kubevirt.io/v1", "VirtualMachineInstance", "virtualmachineinstances");
 pub const POD: Kind = Kind::new("v1", "Pod", "pods");
+pub const SLICE_MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
+pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
 pub const SERVICE_NAME: &str = "kubernetes.io/service-name";
 
 /// Metadata without labels and annotations.
@@ -134,8 +136,33 @@ impl Record for Node {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Pod {
-    pub metadata: BareMeta,
+    pub metadata: PodMeta,
     pub status: PodStatus,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodMeta {
+    pub name: String,
+    pub namespace: String,
+    resource_version: ResourceVersion,
+    pub labels: Labels,
+}
+
+/// The key under which the pods of the Cluster that `labels` name are cached.
+pub fn cluster_key(labels: &Labels) -> Option<Key> {
+    labels.get(CLUSTER_NAME).map(|name| Key::new("", name))
+}
+
+impl Record for Pod {
+    fn key(&self) -> Key {
+        let PodMeta { name, namespace, labels, .. } = &self.metadata;
+        cluster_key(labels).unwrap_or_default().child(namespace).child(name)
+    }
+
+    fn version(&self) -> ResourceVersion {
+        self.metadata.resource_version
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -186,8 +213,8 @@ impl Record for Vmi {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Slice {
+    #[serde(deserialize_with = "slice_meta")]
     pub metadata: Meta,
-    pub address_type: String,
     #[serde(deserialize_with = "null_as_default")]
     pub endpoints: Vec<Backend>,
     #[serde(deserialize_with = "null_as_default")]
@@ -214,6 +241,19 @@ pub struct SlicePort {
     pub name: String,
     pub protocol: Protocol,
     pub port: Option<u16>,
+}
+
+/// A slice has a copy of its Service's labels, and a fleet has a slice for each Service.
+fn slice_meta<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Meta, D::Error> {
+    let meta = Meta::deserialize(deserializer)?;
+    let labels =
+        meta.labels.into_iter().filter(|(key, _)| key == SERVICE_NAME || key == SLICE_MANAGED_BY);
+    Ok(Meta {
+        labels: labels.collect(),
+        annotations: Labels::new(),
+        owner_references: [].into(),
+        ..meta
+    })
 }
 
 impl Backend {

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::{
     k8s::{Condition, Key, Meta, Record, ResourceVersion},
     model::{
-        Address, Endpoint, IpFamily, IpFamilyPolicy, Labels, Owner, Place, Protocol, ServiceMatch,
-        ServiceType, TrafficPolicy, VmBackends, has_all,
+        Address, Endpoint, Ingress, IpFamily, IpFamilyPolicy, Labels, Owner, Place, Protocol,
+        ServiceMatch, ServiceType, TrafficPolicy, VmBackends, has_all,
     },
 };
 
@@ -110,13 +110,6 @@ impl ServicePort {
             IntOrString::String(_) => None,
         }
     }
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Ingress {
-    pub ip: String,
-    pub hostname: String,
 }
 
 /// What infralb has set, so that it removes only that. Server-side apply cannot do this job:

@@ -5,7 +5,10 @@ use std::{net::IpAddr, sync::Arc};
 use serde_json::{Value, json};
 
 use super::{
-    observed::{Backend, BackendConditions, SERVICE_NAME, Slice, SlicePort, VMI, Vmi},
+    observed::{
+        Backend, BackendConditions, SERVICE_NAME, SLICE_MANAGED_BY as MANAGED_BY, Slice, SlicePort,
+        VMI, Vmi,
+    },
     service::Service,
 };
 use crate::{
@@ -13,7 +16,6 @@ use crate::{
     model::{IpFamily, VmBackends, has_all, labels},
 };
 
-const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
 const MANAGER: &str = "infralb.io";
 /// Their slices outlive a removed selector or a take-over, and would still draw traffic.
 const SUPERSEDED: [&str; 3] = [

@@ -4,7 +4,7 @@ use std::{fmt, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Finding, InfraId, Owner, Place, Port, SecretRef, ServiceType, Version};
+use super::{Finding, InfraId, Labels, Owner, Place, Port, SecretRef, ServiceType, Version};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct LoadBalancer {
@@ -23,6 +23,28 @@ pub struct LoadBalancer {
     pub version: Version,
     pub published: Option<Address>,
     pub infra_id: Option<InfraId>,
+    pub source_ranges: Vec<String>,
+    pub ingresses: Box<[Ingress]>,
+    pub cluster_labels: Labels,
+}
+
+/// One entry of a Service's `status.loadBalancer.ingress`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Ingress {
+    pub ip: String,
+    pub hostname: String,
+    pub ip_mode: Box<str>,
+    pub ports: Box<[PortStatus]>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(default)]
+pub struct PortStatus {
+    pub port: i32,
+    /// Kubernetes does not check it.
+    pub protocol: String,
+    pub error: String,
 }
 
 /// The one of `addresses` that `endpoint` names. `ports` are the numbers of the Service's ports.

@@ -4,7 +4,7 @@ use std::{hash::Hash, time::Duration};
 
 use super::{
     Address, CreateToken, Endpoint, Finding, InfraId, Labels, LoadBalancer, Owner, Place,
-    SecretRef, Spec, Target, Version,
+    SecretRef, Severity, Spec, Target, Version,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -21,7 +21,7 @@ pub struct Ensure {
     pub endpoint_in_use: Option<Endpoint>,
     pub infra_id: Option<InfraId>,
     pub create: Create,
-    pub not_older_than: Version,
+    pub view: View,
 }
 
 impl Ensure {
@@ -36,6 +36,30 @@ impl Ensure {
             &self.endpoint_in_use,
         )
     }
+}
+
+/// How a load balancer is to be described.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct View {
+    pub not_older_than: Version,
+    pub backends: bool,
+}
+
+#[derive(Debug)]
+pub struct Watch {
+    pub target: Target,
+    pub backends: bool,
+}
+
+/// Something that infralb can use on an infra cluster.
+#[derive(Clone, Debug)]
+pub struct Permission {
+    pub group: &'static str,
+    pub resource: &'static str,
+    pub verbs: Vec<&'static str>,
+    pub cluster_wide: bool,
+    pub severity: Severity,
+    pub loses: &'static str,
 }
 
 /// Whether an Ensure may make a missing Service.
@@ -139,7 +163,7 @@ pub struct Get {
     pub endpoint_in_use: Option<Endpoint>,
     pub allow_absent: bool,
     pub infra_id: Option<InfraId>,
-    pub not_older_than: Version,
+    pub view: View,
 }
 
 #[derive(Debug)]
@@ -147,6 +171,8 @@ pub struct List {
     pub owner: OwnerFilter,
     pub namespace: Option<String>,
     pub secret: Option<SecretRef>,
+    pub backends: bool,
+    pub unowned: bool,
     pub page_size: usize,
     /// The last Service of the previous page.
     pub after: Option<Place>,

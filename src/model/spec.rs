@@ -24,6 +24,8 @@ pub struct Spec {
     pub ip_families: Vec<IpFamily>,
     pub ip_family_policy: Option<IpFamilyPolicy>,
     pub client_ip_affinity: bool,
+    pub client_ip_affinity_seconds: Option<u32>,
+    pub allocate_node_ports: Option<bool>,
     pub advertise_host: Option<String>,
     pub vm_backends: Option<VmBackends>,
 }
@@ -37,6 +39,7 @@ pub struct Port {
     pub target: Option<u16>,
     pub node: Option<u16>,
     pub preferred_node: Option<u16>,
+    pub app_protocol: Option<String>,
 }
 
 /// The VMIs behind a Service. Its JSON is stored on the Service.

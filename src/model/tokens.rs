@@ -11,6 +11,7 @@ pub struct Version {
     pub service: u64,
     pub events: u64,
     pub nodes: u64,
+    pub slices: u64,
     /// The start of the Service's UID, which tells it from an earlier one of its name.
     pub incarnation: Option<u32>,
 }
@@ -23,6 +24,7 @@ impl Version {
             service: newest(|version| version.service),
             events: newest(|version| version.events),
             nodes: newest(|version| version.nodes),
+            slices: newest(|version| version.slices),
             incarnation: None,
         }
     }
@@ -30,7 +32,7 @@ impl Version {
 
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}.{}.", self.service, self.events, self.nodes)?;
+        write!(f, "{}.{}.{}.{}.", self.service, self.events, self.nodes, self.slices)?;
         self.incarnation.map_or(Ok(()), |incarnation| write!(f, "{incarnation}"))
     }
 }
@@ -45,6 +47,7 @@ impl FromStr for Version {
             service: next().parse()?,
             events: next().parse()?,
             nodes: next().parse()?,
+            slices: next().parse()?,
             incarnation: match next() {
                 "" => None,
                 digits => Some(digits.parse()?),
@@ -137,9 +140,10 @@ mod tests {
 
     #[test]
     fn versions_read_back_and_combine_part_by_part() {
-        let seen: Vec<Version> = ["9.2.0.77", "4.8.1."].map(|text| text.parse().unwrap()).into();
-        assert_eq!([seen[0].to_string(), seen[1].to_string()], ["9.2.0.77", "4.8.1."]);
-        assert_eq!(Version::newest(&seen).to_string(), "9.8.1.");
+        let seen: Vec<Version> =
+            ["9.2.0.3.77", "4.8.1.0."].map(|text| text.parse().unwrap()).into();
+        assert_eq!([seen[0].to_string(), seen[1].to_string()], ["9.2.0.3.77", "4.8.1.0."]);
+        assert_eq!(Version::newest(&seen).to_string(), "9.8.1.3.");
         assert!("9".parse::<Version>().is_err());
     }
 

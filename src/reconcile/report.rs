@@ -85,7 +85,7 @@ impl Event {
         Self { is_warning: self.is_warning, ..Self::new(self.reason, message) }
     }
 
-    fn new(reason: String, message: &str) -> Self {
+    pub fn new(reason: String, message: &str) -> Self {
         Self { is_warning: false, reason, message: clip(&plain(message), MAX_MESSAGE) }
     }
 }
@@ -111,6 +111,7 @@ impl Report {
         Self { status, event: Event::of_error(error) }
     }
 
+    /// Whether it has its address. The backends do not count.
     pub fn of_balancer(balancer: &v1::LoadBalancer) -> Self {
         let service = format!("Service {}/{}", balancer.namespace(), balancer.service_name);
         let mut report = match balancer.endpoint.as_ref().and_then(v1::Endpoint::to_model) {
@@ -119,10 +120,12 @@ impl Report {
             }
             None => Self::broken(Reason::Pending, &format!("{service} has no address.")),
         };
-        if balancer.findings.iter().any(|finding| finding.severity() == v1::Severity::Error) {
+        let mut findings = balancer.findings.clone();
+        findings.retain(|finding| finding.stage() != v1::Stage::Backends);
+        if findings.iter().any(|finding| finding.severity() == v1::Severity::Error) {
             report.status = Status::False;
         }
-        Self { event: Event::of_findings(&balancer.findings).unwrap_or(report.event), ..report }
+        Self { event: Event::of_findings(&findings).unwrap_or(report.event), ..report }
     }
 
     pub fn is_shown_by(&self, condition: &Condition) -> bool {

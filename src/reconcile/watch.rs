@@ -1,12 +1,15 @@
-//! Holds a `WatchEndpoint` stream open for one object, and knows which versions it has seen.
+//! Holds a watch open for one object, and knows which versions it has seen.
 
 use std::time::Duration;
 
+use futures::StreamExt;
 use tokio::time::{Instant, sleep_until};
-use tonic::Streaming;
 
 use super::{Backoff, hash};
-use crate::api::{client::Client, v1};
+use crate::api::{
+    client::{Client, Updates},
+    v1,
+};
 
 /// A stream that has lasted this long was no failure, however it ended.
 const STEADY: Duration = Duration::from_secs(5);
@@ -17,7 +20,7 @@ pub struct Watch {
     versions: [String; 2],
     /// A hash of the last reply. A message that says the same needs no pass.
     replied: Option<u64>,
-    stream: Option<(Streaming<v1::WatchEndpointResponse>, Instant)>,
+    stream: Option<(Updates, Instant)>,
     backoff: Backoff,
     /// Set while the stream is broken.
     retry_at: Option<Instant>,
@@ -64,14 +67,13 @@ impl Watch {
     /// stream has failed. The failure is not reported here, since the next call meets its cause too.
     pub async fn changed(&mut self, client: &Client) -> Option<v1::LoadBalancer> {
         if self.stream.is_none() && self.retry_at.is_none() {
-            match Box::pin(client.watch(self.target.clone())).await {
+            match Box::pin(client.watch_backends(self.target.clone())).await {
                 Ok(stream) => self.stream = Some((stream, Instant::now())),
                 Err(error) => tracing::debug!(%error, "cannot watch the load balancer"),
             }
         }
         if let Some((stream, opened)) = &mut self.stream {
-            while let Ok(Some(message)) = stream.message().await {
-                let balancer = message.load_balancer.unwrap_or_default();
+            while let Some(Ok(balancer)) = stream.next().await {
                 self.versions[1].clone_from(&balancer.version);
                 if self.replied != Some(summary(&balancer)) {
                     return Some(balancer);

@@ -3,19 +3,33 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio::{
-    sync::OwnedSemaphorePermit,
+    sync::{OwnedSemaphorePermit, Semaphore},
     time::{Instant, sleep_until},
 };
+use tokio_util::sync::CancellationToken;
 use tonic::Request;
 
-use super::{
-    auth::{Caller, Verb},
-    handlers::Handlers,
-};
+use super::auth::{Authenticator, Caller, Verb};
 use crate::{
-    infra::{Session, Watcher},
-    model::{Error, FindingReason, LoadBalancer, Reason, Result, SecretRef, State, Target},
+    infra::{ClusterRegistry, Session, Watcher},
+    model::{Error, FindingReason, LoadBalancer, Reason, Result, SecretRef, State, Target, Watch},
 };
+
+/// What all calls share. `handlers` implements the API on it.
+pub struct Handlers {
+    pub registry: Arc<ClusterRegistry>,
+    pub authenticator: Arc<Authenticator>,
+    pub streams: Arc<Semaphore>,
+    pub stop: CancellationToken,
+}
+
+impl Handlers {
+    pub fn admit_stream(&self) -> Result<OwnedSemaphorePermit> {
+        self.streams.clone().try_acquire_owned().map_err(|_| {
+            Reason::Overloaded.error("the server has as many watches and waits as --max-streams allows. Try again later, raise it, or add a replica.")
+        })
+    }
+}
 
 pub struct Call<'a> {
     handlers: &'a Handlers,
@@ -95,7 +109,10 @@ impl<'a> Call<'a> {
     ) -> Result<LoadBalancer> {
         let end = self.end_of(wait);
         let _stream = self.begin_wait()?;
-        let mut watcher = Watcher::new(session, target.clone())?;
+        let mut watcher = Watcher::new(
+            session,
+            Watch { target: target.clone(), backends: balancer.backends.is_some() },
+        )?;
         let state = balancer.state;
         loop {
             match watcher.look().await {

@@ -3,18 +3,16 @@
 use std::sync::Arc;
 
 use k8s_openapi::jiff::Timestamp;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 
 use super::{
-    auth::{Authenticator, Verb},
-    call::{Call, require_visible},
+    auth::Verb,
+    call::{Call, Handlers, require_visible},
     stream::{self, Updates},
 };
 use crate::{
     api::v1::{self, load_balancer_service_server::LoadBalancerService},
-    infra::{self, ClusterRegistry, Session, Watcher},
+    infra::{self, Session},
     model::{
         CreateToken, Delete, DeleteOutcome, Ensure, Error, Get, List, Prune, Reason, Result, State,
         Target,
@@ -22,21 +20,6 @@ use crate::{
 };
 
 type Reply<T> = Result<Response<T>, Status>;
-
-pub struct Handlers {
-    pub registry: Arc<ClusterRegistry>,
-    pub authenticator: Arc<Authenticator>,
-    pub streams: Arc<Semaphore>,
-    pub stop: CancellationToken,
-}
-
-impl Handlers {
-    pub fn admit_stream(&self) -> Result<OwnedSemaphorePermit> {
-        self.streams.clone().try_acquire_owned().map_err(|_| {
-            Reason::Overloaded.error("the server has as many watches and waits as --max-streams allows. Try again later, raise it, or add a replica.")
-        })
-    }
-}
 
 #[tonic::async_trait]
 impl LoadBalancerService for Handlers {
@@ -132,14 +115,35 @@ impl LoadBalancerService for Handlers {
         }))
     }
 
-    type WatchEndpointStream = Updates;
+    type WatchEndpointStream = Updates<v1::WatchEndpointResponse>;
 
-    async fn watch_endpoint(&self, request: Request<v1::WatchEndpointRequest>) -> Reply<Updates> {
+    async fn watch_endpoint(
+        &self,
+        request: Request<v1::WatchEndpointRequest>,
+    ) -> Reply<Self::WatchEndpointStream> {
+        let message = |load_balancer| v1::WatchEndpointResponse { load_balancer };
+        Ok(Response::new(stream::open(self, Call::parse(self, request)?, message).await?))
+    }
+
+    type WatchLoadBalancerStream = Updates<v1::WatchLoadBalancerResponse>;
+
+    async fn watch_load_balancer(
+        &self,
+        request: Request<v1::WatchLoadBalancerRequest>,
+    ) -> Reply<Self::WatchLoadBalancerStream> {
+        let message = |load_balancer| v1::WatchLoadBalancerResponse { load_balancer };
+        Ok(Response::new(stream::open(self, Call::parse(self, request)?, message).await?))
+    }
+
+    async fn check_credentials(
+        &self,
+        request: Request<v1::CheckCredentialsRequest>,
+    ) -> Reply<v1::CheckCredentialsResponse> {
         let (mut call, target): (_, Target) = Call::parse(self, request)?;
-        let session = call.open_for(Verb::Watch, &target).await?;
-        Ok(Response::new(
-            stream::open(self, call.caller.clone(), Watcher::new(&session, target)?).await?,
-        ))
+        let session = call.open_for(Verb::Get, &target).await?;
+        let (namespace, missing) = infra::missing_permissions(&session, &target).await?;
+        let missing = missing.into_iter().map(Into::into).collect();
+        Ok(Response::new(v1::CheckCredentialsResponse { namespace, missing }))
     }
 
     async fn list_load_balancers(

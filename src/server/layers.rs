@@ -78,13 +78,15 @@ pub struct Observe;
 
 impl Step for Observe {
     async fn run(self, request: Request, mut next: impl Next) -> Outcome {
-        const METHODS: [&str; 6] = [
+        const METHODS: [&str; 8] = [
             "EnsureLoadBalancer",
             "DeleteLoadBalancer",
             "GetEndpoint",
             "WatchEndpoint",
             "ListLoadBalancers",
             "PruneLoadBalancers",
+            "WatchLoadBalancer",
+            "CheckCredentials",
         ];
         let method = METHODS
             .into_iter()

@@ -1,4 +1,4 @@
-//! The stream of `WatchEndpoint`. It looks only when the reader asks, so a slow one skips to the newest.
+//! The streams of the two watch calls. One looks only when the reader asks, so a slow one skips to the newest.
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
@@ -12,17 +12,16 @@ use tonic::Status;
 
 use super::{
     auth::{Authenticator, Caller, Verb},
-    call::require_visible,
-    handlers::Handlers,
+    call::{Call, Handlers, require_visible},
 };
 use crate::{
     api::v1,
     infra::Watcher,
-    model::{LoadBalancer, Reason, Result},
+    model::{LoadBalancer, Reason, Result, Watch},
     telemetry::metrics::METRICS,
 };
 
-pub type Updates = BoxStream<'static, Result<v1::WatchEndpointResponse, Status>>;
+pub type Updates<T> = BoxStream<'static, Result<T, Status>>;
 
 struct Stream {
     watcher: Watcher,
@@ -35,14 +34,18 @@ struct Stream {
 }
 
 /// Fails, rather than opening, if not even the first state can be had.
-pub async fn open(handlers: &Handlers, caller: Arc<Caller>, watcher: Watcher) -> Result<Updates> {
-    let (authenticator, stop) = (handlers.authenticator.clone(), handlers.stop.clone());
+pub async fn open<T: 'static>(
+    handlers: &Handlers,
+    (mut call, request): (Call<'_>, Watch),
+    message: fn(Option<v1::LoadBalancer>) -> T,
+) -> Result<Updates<T>> {
+    let session = call.open_for(Verb::Watch, &request.target).await?;
     let mut stream = Box::new(Stream {
         _permit: handlers.admit_stream()?,
-        watcher,
-        caller,
-        authenticator,
-        stop,
+        watcher: Watcher::new(&session, request)?,
+        caller: call.caller.clone(),
+        authenticator: handlers.authenticator.clone(),
+        stop: handlers.stop.clone(),
         sent: None,
     });
     METRICS.streams.inc();
@@ -54,9 +57,7 @@ pub async fn open(handlers: &Handlers, caller: Arc<Caller>, watcher: Watcher) ->
         Some((next, stream))
     });
     let messages = futures::stream::iter(first).chain(rest);
-    Ok(messages
-        .map(|next| Ok(v1::WatchEndpointResponse { load_balancer: Some((*next?).into()) }))
-        .boxed())
+    Ok(messages.map(move |next| Ok(message(Some((*next?).into())))).boxed())
 }
 
 impl Stream {

@@ -1,6 +1,6 @@
 //! Prometheus metrics. Every label's value comes from a fixed set.
 
-use std::sync::LazyLock;
+use std::{hash::Hash, sync::LazyLock};
 
 use prometheus_client::{
     metrics::{
@@ -26,6 +26,9 @@ pub struct Metrics {
     pub reconciles: Family<Labels<2>, Counter>,
     pub leader: Gauge,
     pub blocked: Gauge,
+    pub infra_clusters: Family<[(&'static str, String); 4], Gauge>,
+    pub tenant_services: Family<[(&'static str, String); 1], Gauge>,
+    pub orphans: Gauge,
 }
 
 impl Metrics {
@@ -42,6 +45,9 @@ impl Metrics {
             reconciles: Family::default(),
             leader: Gauge::default(),
             blocked: Gauge::default(),
+            infra_clusters: Family::default(),
+            tenant_services: Family::default(),
+            orphans: Gauge::default(),
         }
     }
 
@@ -85,6 +91,38 @@ impl Metrics {
             "Causes that keep this process from its work; /readyz names them",
             self.blocked.clone(),
         );
+        registry.register(
+            "clusters",
+            "InfraClusters by what their conditions say",
+            self.infra_clusters.clone(),
+        );
+        registry.register(
+            "tenant_services",
+            "LoadBalancer Services in tenants, by their condition's reason",
+            self.tenant_services.clone(),
+        );
+        registry.register(
+            "orphans",
+            "Load balancers whose owner no longer exists",
+            self.orphans.clone(),
+        );
         registry
+    }
+}
+
+/// Counts one object in a gauge until it is dropped.
+pub struct Tally(Gauge);
+
+impl Tally {
+    pub fn new<L: Clone + Eq + Hash>(family: &Family<L, Gauge>, labels: &L) -> Self {
+        let gauge = family.get_or_create(labels).clone();
+        gauge.inc();
+        Self(gauge)
+    }
+}
+
+impl Drop for Tally {
+    fn drop(&mut self) {
+        self.0.dec();
     }
 }

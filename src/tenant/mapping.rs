@@ -122,16 +122,16 @@ impl Tenant {
                 .collect();
             (
                 labels([(CLUSTER_NAME, self.cluster.as_str())]),
-                Some(v1::VmBackends { names, all: false, interface }),
+                Some(v1::VmBackends { names, interface, ..Default::default() }),
             )
         } else {
             let workers = labels([(CLUSTER_NAME, self.cluster.as_str()), (ROLE, "worker")]);
             (
                 workers,
                 self.interface.is_some().then(|| v1::VmBackends {
-                    names: Vec::new(),
                     all: true,
                     interface,
+                    ..Default::default()
                 }),
             )
         };

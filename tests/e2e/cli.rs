@@ -17,7 +17,7 @@ async fn transcript(lab: &Lab, lines: &[&str]) -> String {
         writeln!(text, "$ infralb {line}\n{error}{output}[exit {code}]\n").unwrap();
     }
     let random = Regex::new(
-        r"10\.96\.\d+\.\d+|\b\d+\.0\.0\.\d{5}[\d.]*|\b3[0-2]\d{3}\b|\b[0-9a-f]{10}\.[0-9a-f]{10}\b",
+        r"10\.96\.\d+\.\d+|\b\d+\.0\.0\.0\.\d+|\b3[0-2]\d{3}\b|\b[0-9a-f]{10}\.[0-9a-f]{10}\b",
     )
     .unwrap();
     random.replace_all(&text, "[random]").into_owned()

@@ -16,6 +16,7 @@ mod readme;
 mod real;
 mod requests;
 mod server;
+mod serving;
 mod takeover;
 mod telemetry;
 mod tenancy;

@@ -12,8 +12,8 @@ rules:
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list]
-  # Only `list` is needed unless a load balancer has VM backends.
+    verbs: [list, watch]
+  # Only `list` and `watch` are needed unless a load balancer has VM backends.
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch, create, patch, delete]

@@ -10,7 +10,7 @@ use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{ATTEMPTS, create::create, slice_sync, to_the_end};
+use super::{ATTEMPTS, create::create, inspect, slice_sync, to_the_end};
 use crate::{
     infra::{
         Session,
@@ -57,7 +57,7 @@ pub async fn ensure(
 ) -> Result<Ensured> {
     namespace::may_write(&session.place(&request.target)?)?;
     let found =
-        locate(session, request, Read::NotOlderThan(request.not_older_than.service)).await?;
+        locate(session, request, Read::NotOlderThan(request.view.not_older_than.service)).await?;
     let request = &with_published(session, request, &found).await;
     let hash = plan::request_hash(request);
     let place = found.place.clone();
@@ -84,7 +84,9 @@ pub async fn ensure(
     let mut ensured = Ensured {
         balancer: match &done.service {
             Some(service) => {
-                session.describe(service, request.published.as_ref(), request.not_older_than).await
+                session
+                    .describe(service, request.published.as_ref(), request.view.not_older_than)
+                    .await
             }
             None => describe::absent(&request.target, &place, as_of),
         },
@@ -108,6 +110,9 @@ pub async fn ensure(
         balancer.findings.extend(policy::deferred(service, &request.imposed));
     } else if service.has_own_slices() && !request.dry_run {
         Box::pin(slice_sync::start(session, &request.target, service)).await?;
+    }
+    if request.view.backends {
+        inspect::from_caches(session, service, request.view.not_older_than.slices, balancer).await;
     }
     if let Some((finding, left)) =
         contest::finding(&session.cluster.contests.lock(), service, hash, Instant::now())

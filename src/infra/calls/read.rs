@@ -2,28 +2,31 @@
 
 use std::sync::Arc;
 
+use super::inspect;
 use crate::{
     infra::{
-        Session, backends,
+        Session,
         cluster::{self, Read},
         describe,
-        observed::{POD, Pod, SERVICE_NAME, Slice},
+        observed::CLUSTER_NAME,
         service::Service,
     },
     k8s::{Failure, Key, Kind, Record, Source},
-    model::{Get, List, LoadBalancer, Page, Reason, Result, Version, selector_text},
+    model::{Get, List, LoadBalancer, Page, Reason, Result, Version},
 };
 
 pub async fn get(session: &Session, request: &Get) -> Result<LoadBalancer> {
     let target = &request.target;
     let mut found = session
-        .locate(target, Read::NotOlderThan(request.not_older_than.service), |_| true)
+        .locate(target, Read::NotOlderThan(request.view.not_older_than.service), |_| true)
         .await?;
     // Another replica may have made it a moment ago. With `allow_absent` a missing Service is the
     // usual case, and a caller's first look must rather not show one that was just deleted.
     let is_surprise = match (&found.service, request.allow_absent) {
         (None, allow_absent) => !allow_absent,
-        (Some(_), allow_absent) => allow_absent && request.not_older_than == Version::default(),
+        (Some(_), allow_absent) => {
+            allow_absent && request.view.not_older_than == Version::default()
+        }
     };
     if is_surprise {
         found = Box::pin(session.locate(target, Read::Fresh, |_| true)).await?;
@@ -48,57 +51,16 @@ pub async fn get(session: &Session, request: &Get) -> Result<LoadBalancer> {
         _ => None,
     };
     let published = request.published.as_ref().or(matched.as_ref());
-    let mut balancer = session.describe(service, published, request.not_older_than).await;
+    let mut balancer = session.describe(service, published, request.view.not_older_than).await;
     balancer.secret.clone_from(&target.secret);
     balancer.infra_id = Some(session.infra_id(request.infra_id.as_ref()).await);
     if request.explain {
-        Box::pin(explain(session, service, &mut balancer)).await;
+        Box::pin(inspect::afresh(session, service, &mut balancer)).await;
+    } else if request.view.backends {
+        inspect::from_caches(session, service, request.view.not_older_than.slices, &mut balancer)
+            .await;
     }
     Ok(balancer)
-}
-
-async fn explain(session: &Session, service: &Service, balancer: &mut LoadBalancer) {
-    let source = Source::new(Kind::SLICE, &service.meta.namespace)
-        .labels(format!("{SERVICE_NAME}={}", service.meta.name));
-    match session.cluster.api.list::<Slice>(&source).await {
-        Ok(slices) => {
-            let count = balancer.backends.insert(backends::count(&slices));
-            if count.ready == 0 {
-                let pods = find_pods(session, service).await;
-                balancer.findings.extend(backends::diagnose(service, &slices, &pods));
-            }
-        }
-        Err(failure) => {
-            let what = format!("the backends of {}", service.place());
-            balancer.findings.push(backends::cannot_see(&what, "endpointslices", &failure));
-        }
-    }
-}
-
-/// The pods that the selector matches: in the Service's namespace, else wherever the caller may look.
-async fn find_pods(session: &Session, service: &Service) -> Result<Vec<Pod>, Failure> {
-    if service.spec.selector.is_empty() {
-        return Ok(Vec::new());
-    }
-    let list = async |namespace: &str| {
-        let source = Source::new(POD, namespace).labels(selector_text(&service.spec.selector));
-        session.cluster.api.list::<Pod>(&source).await
-    };
-    let here = list(&service.meta.namespace).await?;
-    if !here.is_empty() {
-        return Ok(here);
-    }
-    let mut elsewhere = list("").await;
-    // The default namespace is where VMs go unless their template says otherwise.
-    if elsewhere.as_ref().is_err_and(Failure::is_forbidden) {
-        elsewhere = list(&session.default_namespace).await;
-    }
-    match elsewhere {
-        Err(failure) if failure.is_forbidden() => Ok(Vec::new()),
-        pods => {
-            Ok(pods?.into_iter().filter(|pod| session.reaches(&pod.metadata.namespace)).collect())
-        }
-    }
 }
 
 pub async fn list(session: &Session, request: &List) -> Result<Page> {
@@ -117,8 +79,15 @@ pub async fn list(session: &Session, request: &List) -> Result<Page> {
     services.truncate(request.page_size);
     let mut balancers = Vec::with_capacity(services.len());
     for service in services {
-        let balancer = session.describe(&service, None, Version::default()).await;
-        balancers.push(LoadBalancer { secret: request.secret.clone(), ..balancer });
+        let mut balancer = session.describe(&service, None, Version::default()).await;
+        balancer.secret.clone_from(&request.secret);
+        let labels =
+            service.meta.labels.iter().filter(|(key, _)| key.starts_with("cluster.x-k8s.io/"));
+        balancer.cluster_labels = labels.map(|(key, value)| (key.clone(), value.clone())).collect();
+        if request.backends {
+            inspect::from_caches(session, &service, 0, &mut balancer).await;
+        }
+        balancers.push(balancer);
     }
     Ok(Page { balancers, more })
 }
@@ -131,8 +100,11 @@ async fn page(
 ) -> Result<Vec<Arc<Service>>, Failure> {
     let after = request.after.as_ref().map(cluster::key);
     let keep = |service: &Service| {
-        service.owner().is_some_and(|owner| request.owner.matches(&owner))
-            && session.reaches(&service.meta.namespace)
+        let is_asked_for = match service.owner() {
+            Some(owner) => request.owner.matches(&owner),
+            None => request.unowned && service.meta.label(CLUSTER_NAME).is_some(),
+        };
+        is_asked_for && session.reaches(&service.meta.namespace)
     };
     match session.cluster.services.cache(namespace).await {
         Ok(cache) => {

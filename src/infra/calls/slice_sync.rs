@@ -16,18 +16,21 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::{ATTEMPTS, watch::subscribe};
+use super::{
+    ATTEMPTS,
+    watch::{subscribe, subscribe_to_backends},
+};
 use crate::{
     infra::{
         Session,
-        cluster::{Cluster, Read, key},
+        cluster::{Cluster, Read, slices_source},
         contest::{Write, slices_key},
         namespace::Object,
-        observed::{SERVICE_NAME, Slice, VMI, Vmi},
+        observed::{Slice, VMI, Vmi},
         service::{RETIRING_SLICES, Service},
         slices::{Step, is_ours, steps},
     },
-    k8s::{Cache, Failure, Key, Kind, Mode, Record, Source},
+    k8s::{Cache, Failure, Key, Kind, Mode, Record},
     model::{Reason, Result, Target},
 };
 
@@ -85,9 +88,8 @@ async fn follow(mut session: Session, target: Target) {
             credentials?;
             let place = session.place(&target)?;
             subscriptions = subscribe(&session, &target, &place, &wakeup);
+            subscriptions.extend(subscribe_to_backends(&session, &target, &place, &wakeup));
             let found = session.locate(&target, Read::NotOlderThan(0), |_| false).await?;
-            subscriptions
-                .push(session.cluster.backend_signals.subscribe(key(&found.place), &wakeup));
             match found.service {
                 Some(service) if service.is_owned_by(&target.owner) && service.has_own_slices() => {
                     sync(&session.cluster, &service).await.map(Some)
@@ -216,9 +218,7 @@ async fn slice_cache(cluster: &Cluster, service: &Service) -> Result<Arc<Cache<S
 }
 
 async fn read_slices(cluster: &Cluster, service: &Service) -> Result<Vec<Arc<Slice>>> {
-    let source = Source::new(Kind::SLICE, &service.meta.namespace)
-        .labels(format!("{SERVICE_NAME}={}", service.meta.name));
-    let slices = cluster.api.list(&source).await;
+    let slices = cluster.api.list(&slices_source(service)).await;
     slices.map_err(|failure| {
         cluster.attempt("`list`", "endpointslices", &service.place()).failed(&failure)
     })

@@ -1,17 +1,19 @@
-//! Follows one load balancer, for `WatchEndpoint` and for every `wait`.
+//! Follows one load balancer, for the streams and for every `wait`.
 
 use std::{sync::Arc, time::Duration};
 
 use tokio::{sync::Notify, time::timeout};
 
+use super::inspect;
 use crate::{
     infra::{
         Session,
         cluster::{self, Read},
         describe,
+        observed::cluster_key,
     },
-    k8s::Subscription,
-    model::{FindingReason, LoadBalancer, Place, Reason, Result, Target, Version},
+    k8s::{Key, Subscription},
+    model::{FindingReason, LoadBalancer, Place, Reason, Result, Target, Version, Watch},
 };
 
 /// How soon to look again at something that could not be watched.
@@ -23,21 +25,29 @@ pub struct Watcher {
     place: Place,
     wakeup: Arc<Notify>,
     _subscriptions: Box<[Subscription]>,
+    backends: bool,
+    /// Held while the Service has no backend, whose VMs may turn up in another namespace.
+    pod_changes: Option<Subscription>,
     /// Whether something that the last look needed had no watch.
     polls: bool,
 }
 
 impl Watcher {
-    pub fn new(session: &Session, target: Target) -> Result<Self> {
+    pub fn new(session: &Session, Watch { target, backends }: Watch) -> Result<Self> {
         let place = session.place(&target)?;
         let wakeup = Arc::new(Notify::new());
-        let subscriptions = subscribe(session, &target, &place, &wakeup).into();
+        let mut subscriptions = subscribe(session, &target, &place, &wakeup);
+        if backends {
+            subscriptions.extend(subscribe_to_backends(session, &target, &place, &wakeup));
+        }
         Ok(Self {
             session: session.clone(),
             target,
             place,
             wakeup,
-            _subscriptions: subscriptions,
+            _subscriptions: subscriptions.into(),
+            backends,
+            pod_changes: None,
             polls: false,
         })
     }
@@ -64,7 +74,13 @@ impl Watcher {
         let Some(service) = found.service else {
             return Ok(describe::absent(&self.target, &self.place, found.as_of));
         };
-        let balancer = self.session.describe(&service, None, Version::default()).await;
+        let mut balancer = self.session.describe(&service, None, Version::default()).await;
+        if self.backends {
+            let pods = cluster_key(&service.spec.selector);
+            self.pod_changes = pods.map(|key| cluster.pod_signals.subscribe(key, &self.wakeup));
+            inspect::from_caches(&self.session, &service, 0, &mut balancer).await;
+            self.pod_changes.take_if(|_| balancer.backends.is_none_or(|count| count.total > 0));
+        }
         self.polls |= balancer.findings.iter().any(|finding| {
             matches!(
                 finding.reason,
@@ -109,11 +125,23 @@ pub(super) fn subscribe(
     place: &Place,
     wakeup: &Arc<Notify>,
 ) -> Vec<Subscription> {
-    let underived = Session::underived_place(target, place);
-    let places = [place].into_iter().chain(&underived);
-    let services =
-        places.map(|place| session.cluster.signals.subscribe(cluster::key(place), wakeup));
+    let services = keys(target, place).map(|key| session.cluster.signals.subscribe(key, wakeup));
     let secret =
         target.secret.as_ref().map(|secret| session.registry.secrets.subscribe(secret, wakeup));
     services.chain(secret).collect()
+}
+
+/// The same for its EndpointSlices, and the VMIs of its namespace.
+pub(super) fn subscribe_to_backends(
+    session: &Session,
+    target: &Target,
+    place: &Place,
+    wakeup: &Arc<Notify>,
+) -> impl Iterator<Item = Subscription> {
+    keys(target, place).map(|key| session.cluster.backend_signals.subscribe(key, wakeup))
+}
+
+fn keys(target: &Target, place: &Place) -> impl Iterator<Item = Key> + use<> {
+    let underived = Session::underived_place(target, place);
+    [cluster::key(place)].into_iter().chain(underived.as_ref().map(cluster::key))
 }

@@ -93,7 +93,7 @@ fn an_edit_that_drops_the_published_address_is_refused() {
     let mut current = fresh(&request(dual.clone()));
     current.spec.ports[0].node_port = Some(30001);
     current.ingress =
-        [super::super::service::Ingress { ip: "192.0.2.1".into(), ..Default::default() }].into();
+        [crate::model::Ingress { ip: "192.0.2.1".into(), ..Default::default() }].into();
     let of_type = |service_type| Spec { service_type: Some(service_type), ..dual.clone() };
     let other_port = Spec { ports: vec![Port { number: 443, ..Port::default() }], ..dual.clone() };
     for (published, spec, refused) in [

@@ -4,8 +4,8 @@ use k8s_openapi::jiff::SignedDuration;
 
 use super::*;
 use crate::{
-    infra::{policy, service::Ingress},
-    model::Imposed,
+    infra::policy,
+    model::{Imposed, Ingress},
 };
 
 const OWN: &str = "192.0.2.5";

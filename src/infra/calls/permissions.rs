@@ -1,0 +1,94 @@
+//! What infralb can use on an infra cluster, and which of it the credentials lack.
+
+use futures::future::try_join_all;
+use k8s_openapi::api::authorization::v1::{
+    ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
+};
+
+use crate::{
+    infra::Session,
+    k8s::{Kind, Mode},
+    model::{Permission, Result, Severity, Target},
+};
+
+const REVIEW: Kind =
+    Kind::new("authorization.k8s.io/v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews");
+
+#[derive(Clone, Copy, PartialEq)]
+enum Scope {
+    Namespace,
+    Cluster,
+}
+
+/// The group, the resource, the verbs, where, how bad their lack is, and what is lost.
+#[rustfmt::skip]
+const USED: &[(&str, &str, &str, Scope, Severity, &str)] = {
+    use {Scope::*, Severity::*};
+    &[
+        ("", "services", "get create patch delete", Namespace, Error, "making, changing and deleting load balancers"),
+        ("", "services", "list watch", Namespace, Warning, "noticing an address or a change at once, and listing"),
+        ("", "events", "list watch", Namespace, Warning, "the cause when an address does not come"),
+        ("discovery.k8s.io", "endpointslices", "list watch", Namespace, Warning, "whether a load balancer has a ready backend"),
+        ("", "pods", "list watch", Namespace, Warning, "why a load balancer has no backend"),
+        ("discovery.k8s.io", "endpointslices", "create patch delete", Namespace, Info, "VMs as backends: Local policy and backend-interface"),
+        ("", "endpoints", "get delete", Namespace, Info, "switching a load balancer to VMs as backends"),
+        ("kubevirt.io", "virtualmachineinstances", "list watch", Namespace, Info, "VMs as backends: Local policy and backend-interface"),
+        ("", "namespaces", "create", Cluster, Info, "creating a missing namespace"),
+        ("", "nodes", "list watch", Cluster, Info, "an endpoint of type NodePort without advertise-host"),
+        ("metallb.io", "ipaddresspools", "list", Cluster, Info, "changing the labels of a load balancer that MetalLB serves"),
+        ("cilium.io", "ciliumloadbalancerippools", "list", Cluster, Info, "changing the labels of a load balancer that Cilium serves"),
+    ]
+};
+
+/// The infra namespace, and what is missing there.
+pub async fn missing_permissions(
+    session: &Session,
+    target: &Target,
+) -> Result<(String, Vec<Permission>)> {
+    let namespace = session.place(target)?.namespace;
+    let mut missing = Vec::new();
+    for &(group, resource, verbs, scope, severity, loses) in USED {
+        let attributes = |verb: &str| ResourceAttributes {
+            group: Some(group.into()),
+            resource: Some(resource.into()),
+            verb: Some(verb.into()),
+            namespace: (scope == Scope::Namespace).then(|| namespace.clone()),
+            ..ResourceAttributes::default()
+        };
+        let answers =
+            try_join_all(verbs.split(' ').map(|verb| is_allowed(session, attributes(verb))))
+                .await?;
+        let verbs: Vec<_> = verbs
+            .split(' ')
+            .zip(answers)
+            .filter(|(_, allowed)| !allowed)
+            .map(|(verb, _)| verb)
+            .collect();
+        if !verbs.is_empty() {
+            missing.push(Permission {
+                group,
+                resource,
+                verbs,
+                cluster_wide: scope == Scope::Cluster,
+                severity,
+                loses,
+            });
+        }
+    }
+    Ok((namespace, missing))
+}
+
+async fn is_allowed(session: &Session, attributes: ResourceAttributes) -> Result<bool> {
+    let cluster = &session.cluster;
+    let spec =
+        SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
+    let question = SelfSubjectAccessReview { spec, ..Default::default() };
+    let answer = cluster
+        .api
+        .create::<SelfSubjectAccessReview>(&REVIEW.all(""), &question, Mode::Store)
+        .await;
+    let answer = answer.map_err(|failure| {
+        cluster.attempt("`create`", REVIEW.plural, &"Checking the credentials").failed(&failure)
+    })?;
+    Ok(answer.object.status.is_some_and(|status| status.allowed))
+}
