@@ -1,12 +1,15 @@
 //! The real binary against real API servers.
 
 mod access;
+mod addresses;
+mod capk;
 mod cli;
 mod controller;
 mod deploy;
 mod diagnosis;
 mod errors;
 mod faults;
+mod history;
 mod identity;
 mod lab;
 mod lifecycle;
