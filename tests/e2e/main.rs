@@ -9,6 +9,7 @@ mod deploy;
 mod diagnosis;
 mod errors;
 mod faults;
+mod harm;
 mod history;
 mod identity;
 mod lab;
