@@ -2,5 +2,6 @@
 
 mod life;
 mod objects;
+mod pools;
 mod rig;
 mod takeover;
