@@ -1,5 +1,6 @@
 //! infralb beside other projects' real controllers. See `docs/real-controllers.md`.
 
+mod hand_back;
 mod life;
 mod objects;
 mod pools;

@@ -95,6 +95,12 @@ impl Rig {
         self.create(CORE, "Cluster", "prod", json!({"topology": topology})).await;
     }
 
+    /// Points the ClusterClass at a new template with `annotations`, since a template is immutable.
+    pub async fn change_class(&self, name: &str, annotations: Value) {
+        let spec = json!({"infrastructure": self.cluster_template(name, annotations).await});
+        self.management.patch(&format!("{}/class", self.classes()), json!({"spec": spec})).await;
+    }
+
     fn classes(&self) -> String {
         format!("/apis/{CORE}/namespaces/{}/clusterclasses", self.ns)
     }
