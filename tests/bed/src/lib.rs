@@ -15,6 +15,7 @@ mod proxy;
 pub mod real;
 mod tools;
 mod wait;
+mod webhook;
 
 pub use self::{
     infralb::Daemon,
@@ -27,4 +28,5 @@ pub use self::{
     proxy::{Link, Proxy},
     tools::tool,
     wait::{eventually, until},
+    webhook::Webhook,
 };

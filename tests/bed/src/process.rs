@@ -159,11 +159,25 @@ impl Process {
         self.signal(Signal::INT).await
     }
 
+    /// Sends SIGSTOP: it stands still, as on a paused VM, and its connections stay open.
+    pub fn freeze(&mut self) {
+        self.send(Signal::STOP);
+    }
+
+    /// Sends SIGCONT.
+    pub fn thaw(&mut self) {
+        self.send(Signal::CONT);
+    }
+
     async fn signal(&mut self, signal: Signal) -> ExitStatus {
+        self.send(signal);
+        self.end().await
+    }
+
+    fn send(&mut self, signal: Signal) {
         if self.ended().is_none() {
             kill_process(Pid::from_child(&self.child), signal).expect("a child");
         }
-        self.end().await
     }
 
     /// Ends it at once.

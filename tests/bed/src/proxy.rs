@@ -1,15 +1,20 @@
-//! A TCP relay on loopback that can be cut or stalled.
+//! A TCP relay on loopback that can be cut, stalled or slowed.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering},
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicU16, AtomicUsize, Ordering},
+    },
+    time::Duration,
 };
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream, tcp},
-    sync::watch,
+    sync::{mpsc, watch},
     task::JoinSet,
+    time::{Instant, sleep_until},
 };
 use tokio_util::task::AbortOnDropHandle;
 
@@ -22,6 +27,8 @@ pub enum Link {
     Cut,
     /// Connections stay open, and bytes are held until the link is up again.
     Stalled,
+    /// Bytes pass this much later, in each direction.
+    Lagging(Duration),
 }
 
 /// Stops when dropped.
@@ -29,33 +36,24 @@ pub struct Proxy {
     /// Where it listens.
     pub port: u16,
     link: watch::Sender<Link>,
-    open: Arc<AtomicUsize>,
+    shared: Arc<Shared>,
     _task: AbortOnDropHandle<()>,
+}
+
+struct Shared {
+    target: AtomicU16,
+    open: AtomicUsize,
 }
 
 impl Proxy {
     /// Relays to `target` on loopback.
     pub async fn start(target: u16) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.expect("a port");
-        let (port, (link, state), open) = (
-            listener.local_addr().expect("bound").port(),
-            watch::channel(Link::Up),
-            Arc::new(AtomicUsize::new(0)),
-        );
-        let count = open.clone();
-        let task = tokio::spawn(async move {
-            let mut relays = JoinSet::new();
-            while let Ok((client, _)) = listener.accept().await {
-                let (state, count) = (state.clone(), count.clone());
-                relays.spawn(async move {
-                    count.fetch_add(1, Ordering::Relaxed);
-                    relay(client, target, state).await.ok();
-                    count.fetch_sub(1, Ordering::Relaxed);
-                });
-                while relays.try_join_next().is_some() {}
-            }
-        });
-        Self { port, link, open, _task: AbortOnDropHandle::new(task) }
+        let port = listener.local_addr().expect("bound").port();
+        let (link, state) = watch::channel(Link::Up);
+        let shared = Arc::new(Shared { target: target.into(), open: 0.into() });
+        let task = tokio::spawn(accept(listener, shared.clone(), state));
+        Self { port, link, shared, _task: AbortOnDropHandle::new(task) }
     }
 
     /// Changes the state of the link.
@@ -63,9 +61,28 @@ impl Proxy {
         self.link.send_replace(link);
     }
 
+    /// Sends new connections to another port on loopback.
+    pub fn redirect(&self, target: u16) {
+        self.shared.target.store(target, Ordering::Relaxed);
+    }
+
     /// How many connections are open.
     pub fn connections(&self) -> usize {
-        self.open.load(Ordering::Relaxed)
+        self.shared.open.load(Ordering::Relaxed)
+    }
+}
+
+async fn accept(listener: TcpListener, shared: Arc<Shared>, link: watch::Receiver<Link>) {
+    let mut relays = JoinSet::new();
+    while let Ok((client, _)) = listener.accept().await {
+        let link = link.clone();
+        let shared = shared.clone();
+        relays.spawn(async move {
+            shared.open.fetch_add(1, Ordering::Relaxed);
+            relay(client, shared.target.load(Ordering::Relaxed), link).await.ok();
+            shared.open.fetch_sub(1, Ordering::Relaxed);
+        });
+        while relays.try_join_next().is_some() {}
     }
 }
 
@@ -73,12 +90,13 @@ async fn relay(
     mut client: TcpStream,
     target: u16,
     mut link: watch::Receiver<Link>,
-) -> std::io::Result<()> {
+) -> io::Result<()> {
     let mut server = TcpStream::connect(("127.0.0.1", target)).await?;
     client.set_nodelay(true).and(server.set_nodelay(true))?;
-    let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
-    let (up, down) =
-        (pump(from_client, to_server, link.clone()), pump(from_server, to_client, link.clone()));
+    let (from_client, to_client) = client.split();
+    let (from_server, to_server) = server.split();
+    let up = pump(from_client, to_server, link.clone());
+    let down = pump(from_server, to_client, link.clone());
     tokio::select! {
         biased;
         _ = link.wait_for(|link| *link == Link::Cut) => Ok(()),
@@ -87,17 +105,32 @@ async fn relay(
     }
 }
 
+/// Reads ahead of what it writes, so that a lag does not also limit the throughput.
 async fn pump(
     mut from: tcp::ReadHalf<'_>,
     mut to: tcp::WriteHalf<'_>,
     mut link: watch::Receiver<Link>,
-) -> std::io::Result<()> {
-    let mut buffer = vec![0; 16 << 10];
-    loop {
-        let count = from.read(&mut buffer).await?;
-        if link.wait_for(|link| *link == Link::Up).await.is_err() || count == 0 {
-            return Ok(());
+) -> io::Result<()> {
+    let (queue, mut queued) = mpsc::channel(256);
+    let read = async move {
+        let mut buffer = vec![0; 16 << 10];
+        while let Ok(count @ 1..) = from.read(&mut buffer).await {
+            queue.send((Instant::now(), buffer[..count].to_vec())).await.ok();
         }
-        to.write_all(&buffer[..count]).await?;
-    }
+        // The end of the stream is held and delayed like any bytes.
+        queue.send((Instant::now(), Vec::new())).await.ok();
+        Ok(())
+    };
+    let write = async move {
+        while let Some((arrived, bytes)) = queued.recv().await {
+            let passes = |link: &Link| matches!(link, Link::Up | Link::Lagging(_));
+            let state = *link.wait_for(passes).await.map_err(io::Error::other)?;
+            if let Link::Lagging(lag) = state {
+                sleep_until(arrived + lag).await;
+            }
+            to.write_all(&bytes).await?;
+        }
+        Ok(())
+    };
+    tokio::try_join!(read, write).map(drop)
 }
