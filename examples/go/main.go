@@ -2,132 +2,86 @@
 // waits for its endpoint and deletes it again.
 package main
 
-//go:generate buf generate
-
 import (
 	"context"
 	"flag"
 	"fmt"
 	"log"
-	"net"
-	"os"
-	"strings"
 	"time"
 
-	"google.golang.org/genproto/googleapis/rpc/errdetails"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/types/known/durationpb"
-
-	pb "example.com/provider/gen/infralb/v1"
+	pb "infralb.io/go/gen/infralb/v1"
+	"infralb.io/go/infralb"
 )
 
-// tokenFile is read for each call, because the kubelet rotates it.
-type tokenFile string
-
-func (path tokenFile) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
-	token, err := os.ReadFile(string(path))
-	if err != nil {
-		return nil, err
-	}
-	return map[string]string{"authorization": "Bearer " + strings.TrimSpace(string(token))}, nil
-}
-
-func (tokenFile) RequireTransportSecurity() bool { return true }
-
-// reason is what a program branches on. It is empty unless infralb itself refused.
-func reason(err error) string {
-	for _, detail := range status.Convert(err).Details() {
-		if info, ok := detail.(*errdetails.ErrorInfo); ok && info.Domain == "infralb.io" {
-			return info.Reason
-		}
-	}
-	return ""
-}
-
 func main() {
-	server := flag.String("server", "infralb.infralb-system.svc:50051", "the server's host and port")
-	ca := flag.String("server-ca", "ca.crt", "the PEM certificates that sign the server's")
-	token := flag.String("token-file", "token", "a ServiceAccount token for the audience infralb")
+	var config infralb.Config
+	flag.StringVar(&config.Server, "server", "infralb.infralb-system.svc:50051", "the server's host and port")
+	flag.StringVar(&config.CAFile, "server-ca", "ca.crt", "the PEM certificates that sign the server's")
+	flag.StringVar(&config.TokenFile, "token-file", "token", "a ServiceAccount token for the audience infralb")
 	namespace := flag.String("namespace", "default", "the owner's namespace")
 	name := flag.String("name", "example", "the name of the owner and of its load balancer")
 	flag.Parse()
 
-	tls, err := credentials.NewClientTLSFromFile(*ca, "")
-	if err != nil {
-		log.Fatal(err)
-	}
-	conn, err := grpc.NewClient(*server, grpc.WithTransportCredentials(tls), grpc.WithPerRPCCredentials(tokenFile(*token)))
-	if err != nil {
-		log.Fatal(err)
-	}
-	defer conn.Close()
-	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Minute)
-	defer cancel()
+	client, err := infralb.Dial(config)
+	check(err)
+	defer client.Close()
 
-	ref := &pb.LoadBalancerRef{
-		Owner:            &pb.Owner{Kind: "ExampleCluster", Namespace: *namespace, Name: *name},
-		Name:             *name,
-		KubeconfigSecret: &pb.SecretRef{Name: "infra"},
-	}
-	if err := run(ctx, pb.NewLoadBalancerServiceClient(conn), ref); err != nil {
-		log.Fatal(err)
-	}
-}
+	// A provider would put the owner in its work queue, and keep the record on the owner.
+	ctx := context.Background()
+	wakeup := make(chan struct{}, 1)
+	balancers := infralb.NewReconciler(ctx, client, func(*pb.Owner) {
+		select {
+		case wakeup <- struct{}{}:
+		default:
+		}
+	})
+	var record infralb.Record
+	store := func(_ context.Context, next infralb.Record) error { record = next; return nil }
 
-func run(ctx context.Context, client pb.LoadBalancerServiceClient, ref *pb.LoadBalancerRef) error {
-	ensure := &pb.EnsureLoadBalancerRequest{Ref: ref, Spec: &pb.LoadBalancerSpec{
+	owner := &pb.Owner{Kind: "ExampleCluster", Namespace: *namespace, Name: *name}
+	ref := &pb.LoadBalancerRef{Owner: owner, Name: *name, KubeconfigSecret: &pb.SecretRef{Name: "infra"}}
+	spec := &pb.LoadBalancerSpec{
 		Ports:    []*pb.Port{{Port: 6443}},
-		Selector: map[string]string{"cluster.x-k8s.io/cluster-name": ref.Name},
-	}}
-	_, err := client.EnsureLoadBalancer(ctx, ensure)
-	if reason(err) == "NAME_TAKEN" {
-		fmt.Println("taken:", status.Convert(err).Message())
-		ref.Name += "-" + ref.Owner.Namespace
-		_, err = client.EnsureLoadBalancer(ctx, ensure)
-	}
-	if err != nil {
-		return err
-	}
-
-	endpoint, err := awaitEndpoint(ctx, client, ref)
-	for status.Code(err) == codes.Unavailable {
-		time.Sleep(time.Second)
-		endpoint, err = awaitEndpoint(ctx, client, ref)
-	}
-	if err != nil {
-		return err
-	}
-	fmt.Println("endpoint:", net.JoinHostPort(endpoint.Host, fmt.Sprint(endpoint.Port)))
-
-	deleted, err := client.DeleteLoadBalancer(ctx, &pb.DeleteLoadBalancerRequest{Ref: ref, Wait: durationpb.New(time.Minute)})
-	if err != nil {
-		return err
-	}
-	fmt.Println("outcome:", deleted.Outcome)
-	return nil
-}
-
-// awaitEndpoint prints each cause on the way. A provider would put it in a condition.
-func awaitEndpoint(ctx context.Context, client pb.LoadBalancerServiceClient, ref *pb.LoadBalancerRef) (*pb.Endpoint, error) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	stream, err := client.WatchEndpoint(ctx, &pb.WatchEndpointRequest{Ref: ref})
-	if err != nil {
-		return nil, err
+		Selector: map[string]string{"cluster.x-k8s.io/cluster-name": *name},
 	}
 	for {
-		update, err := stream.Recv()
-		if err != nil {
-			return nil, err
+		reply, err := balancers.Ensure(ctx, &pb.EnsureLoadBalancerRequest{Ref: ref, Spec: spec}, record, store)
+		check(err)
+		if record.Published.Host != "" {
+			break
 		}
-		if update.LoadBalancer.State == pb.State_STATE_READY {
-			return update.LoadBalancer.Endpoint, nil
-		}
-		for _, finding := range update.LoadBalancer.Findings {
+		for _, finding := range reply.LoadBalancer.Findings {
 			fmt.Printf("waiting: %s: %s %s\n", finding.Reason, finding.Message, finding.Remedy)
 		}
+		wait(wakeup, reply.RetryAfter.AsDuration())
+	}
+	fmt.Printf("endpoint: host %s, port %d\n", record.Published.Host, record.Published.Port)
+
+	for {
+		reply, err := balancers.Delete(ctx, &pb.DeleteLoadBalancerRequest{Ref: ref}, record)
+		check(err)
+		fmt.Println("outcome:", reply.Outcome)
+		if reply.Outcome != pb.DeleteOutcome_DELETE_OUTCOME_DELETING {
+			return
+		}
+		wait(wakeup, reply.RetryAfter.AsDuration())
+	}
+}
+
+func wait(wakeup <-chan struct{}, retryAfter time.Duration) {
+	var due <-chan time.Time
+	if retryAfter > 0 {
+		due = time.After(retryAfter)
+	}
+	select {
+	case <-wakeup:
+	case <-due:
+	}
+}
+
+// check ends the program. A provider would show the error in a condition, and retry with backoff.
+func check(err error) {
+	if err != nil {
+		log.Fatalf("reason %q: %v", infralb.ReasonOf(err), err)
 	}
 }

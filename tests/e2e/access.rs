@@ -261,23 +261,28 @@ async fn a_reply_from_something_that_is_no_api_server_is_never_relayed() {
 }
 
 #[tokio::test]
-#[ignore = "needs Go, and `go generate` in examples/go"]
+#[ignore = "needs Go"]
 async fn the_go_example_ensures_watches_and_deletes() {
     let guarded = Guarded::new("golang", "").await;
     guarded.caller("provider", "golang", EVERY_VERB).await;
-    guarded.allows("provider", "ensure example --port 80 --secret infra").await;
+    guarded.allows("provider", "ensure taken --port 80 --secret infra").await;
     let mut build = Command::new("go");
     build.args(["build", "-C", "examples/go", "-o", &guarded.files.path("example")]);
-    assert_eq!(run(build).await, (0, String::new(), String::new()));
+    let (code, _, errors) = run(build).await;
+    assert_eq!(code, 0, "{errors}");
 
     let (server, flags) = (guarded.lab.server.port, guarded.flags("provider"));
     let line = format!("--server localhost:{server} --namespace golang {flags}");
+    let mut refused = Command::new(guarded.files.path("example"));
+    refused.args(line.split(' ')).args(["--name", "taken"]);
+    assert_says(&run(refused).await.2, &[r#"reason "NAME_TAKEN""#]);
+
     let mut example = Command::new(guarded.files.path("example"));
     let mut example = Process::start(example.args(line.split(' ')), guarded.files.path("log"));
     example.says("waiting: NO_PROVIDER_RESPONSE").await;
-    let (infra, service) = (&guarded.lab.infra, guarded.lab.service("example-golang"));
+    let (infra, service) = (&guarded.lab.infra, guarded.lab.service("example"));
     infra.assign(&service, json!([{"ip": "192.0.2.60"}])).await;
     assert!(example.end().await.success());
-    assert_says(&example.log(), &["taken: ", "endpoint: 192.0.2.60:6443", "OUTCOME_DELETED"]);
+    assert_says(&example.log(), &["endpoint: host 192.0.2.60, port 6443", "OUTCOME_DELETED"]);
     assert!(infra.get(&service).await.is_null());
 }

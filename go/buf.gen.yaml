@@ -1,11 +1,12 @@
 version: v2
+clean: true
 inputs:
-  - directory: ../../proto
+  - directory: ../proto
 managed:
   enabled: true
   override:
     - file_option: go_package_prefix
-      value: example.com/provider/gen
+      value: infralb.io/go/gen
 plugins:
   - local: [go, tool, protoc-gen-go]
     out: gen

@@ -1,0 +1,90 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"slices"
+	"strconv"
+	"time"
+
+	pb "infralb.io/go/gen/infralb/v1"
+	"infralb.io/go/infralb"
+)
+
+// mark is both the finalizer and the annotation that holds the record.
+const mark = "example.net/load-balancer"
+
+// reconcile returns when to come again, or zero. target is nil for an object that is gone.
+func (c *controller) reconcile(ctx context.Context, name string, target *cluster) (time.Duration, error) {
+	ref := &pb.LoadBalancerRef{
+		Owner: &pb.Owner{Kind: "KubevirtCluster", Namespace: c.namespace, Name: name},
+		Name:  name + "-lb",
+	}
+	if target == nil {
+		c.balancers.Forget(ref)
+		return 0, nil
+	}
+	if secret := target.Spec.InfraClusterSecretRef; secret != nil {
+		ref.KubeconfigSecret = &pb.SecretRef{Name: secret.Name}
+	}
+	var record infralb.Record
+	if stored := target.Metadata.Annotations[mark]; stored != "" {
+		if err := json.Unmarshal([]byte(stored), &record); err != nil {
+			return 0, err
+		}
+	}
+	if target.Metadata.DeletionTimestamp == "" {
+		return c.ensure(ctx, target, ref, record)
+	}
+	if !slices.Contains(target.Metadata.Finalizers, mark) {
+		return 0, nil
+	}
+	reply, err := c.balancers.Delete(ctx, &pb.DeleteLoadBalancerRequest{Ref: ref}, record)
+	if err != nil || reply.Outcome == pb.DeleteOutcome_DELETE_OUTCOME_DELETING {
+		return reply.GetRetryAfter().AsDuration(), err
+	}
+	return 0, c.kube.patch(ctx, target, "", object{"finalizers": nil}, object{})
+}
+
+func (c *controller) ensure(
+	ctx context.Context, target *cluster, ref *pb.LoadBalancerRef, record infralb.Record,
+) (time.Duration, error) {
+	spec := &pb.LoadBalancerSpec{Ports: []*pb.Port{{Port: 6443}}, Selector: map[string]string{"cluster": ref.Owner.Name}}
+	if extra, err := strconv.ParseInt(target.Metadata.Annotations["infralb.io/extra-ports"], 10, 32); err == nil {
+		spec.Ports = append(spec.Ports, &pb.Port{Port: int32(extra)})
+	}
+	store := func(ctx context.Context, record infralb.Record) error {
+		stored, err := json.Marshal(record)
+		if err != nil {
+			return err
+		}
+		patch := object{}
+		if address := record.Published; address.Host != "" {
+			patch["spec"] = object{"controlPlaneEndpoint": object{"host": address.Host, "port": address.Port}}
+		}
+		metadata := object{"finalizers": []string{mark}, "annotations": object{mark: string(stored)}}
+		return c.kube.patch(ctx, target, "", metadata, patch)
+	}
+	reply, err := c.balancers.Ensure(ctx, &pb.EnsureLoadBalancerRequest{Ref: ref, Spec: spec}, record, store)
+	switch {
+	case infralb.ReasonOf(err) == infralb.NameTaken:
+		return 0, c.report(ctx, target, "False", "NameTaken")
+	case err != nil:
+		return 0, err
+	case reply.LoadBalancer.State == pb.State_STATE_READY:
+		err = c.report(ctx, target, "True", "Available")
+	}
+	return reply.GetRetryAfter().AsDuration(), err
+}
+
+func (c *controller) report(ctx context.Context, target *cluster, status, reason string) error {
+	if shown := target.Status.Conditions; len(shown) > 0 && shown[0].Reason == reason {
+		return nil
+	}
+	condition := object{
+		"type": "LoadBalancerAvailable", "status": status, "reason": reason, "message": "",
+		"lastTransitionTime": time.Now().UTC().Format(time.RFC3339),
+	}
+	patch := object{"status": object{"ready": status == "True", "conditions": []object{condition}}}
+	return c.kube.patch(ctx, target, "/status", object{}, patch)
+}
