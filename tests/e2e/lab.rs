@@ -7,13 +7,14 @@ use serde_json::{Value, json};
 use testbed::{
     ControlPlane, Daemon, Kube, Proxy, Setup, crds, documents,
     fixtures::{condition, secret_data, text},
-    path,
+    path, until,
 };
 use tonic::{Code, Status, transport::Channel};
 use tonic_types::StatusExt;
 
 pub const INFRALB: &str = env!("CARGO_BIN_EXE_infralb");
 pub const NODE_IP: &str = "192.0.2.200";
+const MAX_MESSAGES: usize = 1000;
 
 pub type Rpc = LoadBalancerServiceClient<Channel>;
 
@@ -84,9 +85,26 @@ impl Lab {
         Daemon::start(self.cli(command)).await
     }
 
+    /// Like [`Self::start`], with the log that [`Self::reconciled`] and [`passes`] read.
+    pub async fn start_verbose(&self, command: &str) -> Daemon {
+        let mut command = self.cli(command);
+        command.env("RUST_LOG", "infralb=debug");
+        Daemon::start(command).await
+    }
+
+    /// Another replica of the server, without this one's flags.
+    pub async fn replica(&self) -> Daemon {
+        Daemon::run(INFRALB, &format!("serve --kubeconfig {}", self.kubeconfig)).await
+    }
+
     /// The CLI, pointed at this test's server and namespace.
     pub fn cli(&self, line: &str) -> Command {
-        let mut command = Command::new(INFRALB);
+        self.command(INFRALB, line)
+    }
+
+    /// The same for `program`, which is another build of infralb.
+    pub fn command(&self, program: &str, line: &str) -> Command {
+        let mut command = Command::new(program);
         command.args(shell_words::split(line).unwrap());
         command
             .env("INFRALB_SERVER", self.server.url())
@@ -242,7 +260,25 @@ impl Lab {
         self.management.until(object, |object| available(object)["reason"] == reason).await
     }
 
-    /// Returns once the controller has been through everything that came before.
+    /// Waits until a verbose controller has finished a pass over `object` as it is given, or as
+    /// it was later. What that pass has not done, it was not going to do.
+    pub async fn reconciled(&self, controller: &Daemon, object: &Value) {
+        let name = text(object, "/metadata/name");
+        let wanted: u64 = version(object).parse().unwrap();
+        until(&format!("{name} is reconciled at version {wanted}"), async || {
+            passes(controller, self.ns, name).iter().any(|seen| *seen >= wanted)
+        })
+        .await;
+    }
+
+    /// Gives an object a pass through an edit that means nothing, and waits for its end.
+    pub async fn touch(&self, controller: &Daemon, object: &str) {
+        let edit = json!({"example.net/touched": fastrand::u64(..).to_string()});
+        self.reconciled(controller, &self.management.annotate(object, edit).await).await;
+    }
+
+    /// Shows that the controller works, with a new cluster. Objects have tasks of their own, so
+    /// this says nothing of any other: [`Self::reconciled`] does.
     pub async fn barrier(&self, name: &str) {
         self.ready_cluster(name, "192.0.2.250").await;
     }
@@ -259,12 +295,13 @@ impl Watch {
     }
 
     pub async fn until(&mut self, holds: impl Fn(&v1::LoadBalancer) -> bool) -> v1::LoadBalancer {
-        loop {
+        for _ in 0..MAX_MESSAGES {
             let balancer = self.next().await.unwrap();
             if holds(&balancer) {
                 return balancer;
             }
         }
+        panic!("none of {MAX_MESSAGES} messages fits");
     }
 
     /// Waits until the first finding has `reason` and `words`.
@@ -275,12 +312,29 @@ impl Watch {
     }
 
     pub async fn end(&mut self) -> Status {
-        loop {
+        for _ in 0..MAX_MESSAGES {
             if let Err(status) = self.next().await {
                 return status;
             }
         }
+        panic!("the stream goes on after {MAX_MESSAGES} messages");
     }
+}
+
+/// The resourceVersion that an object had at each pass of a verbose controller.
+pub fn passes(controller: &Daemon, namespace: &str, name: &str) -> Vec<u64> {
+    let log = controller.process.log().replace('"', "");
+    let object = format!("object={namespace}/{name}");
+    log.lines()
+        .filter(|line| line.contains("reconciled") && line.split(' ').any(|word| word == object))
+        .filter_map(|line| line.split(' ').find_map(|word| word.strip_prefix("version=")))
+        .filter_map(|version| version.parse().ok())
+        .collect()
+}
+
+/// How many calls of `method` a server has answered without an error.
+pub async fn answered(server: &Daemon, method: &str) -> u64 {
+    server.metric_with("infralb_calls_total", &format!(r#"method="{method}",code="OK""#)).await
 }
 
 pub fn connect(server: &Daemon) -> Rpc {

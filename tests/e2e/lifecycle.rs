@@ -1,22 +1,33 @@
 //! Cluster API's life cycle, and an address that survives edits, accidents and outages.
 
-use http::Method;
+use std::time::Duration;
+
 use serde_json::{Value, json};
 use testbed::{
-    ControlPlane, Daemon, Link, Proxy, Scratch, Setup, crds,
+    ControlPlane, Daemon, Link, Proxy, Scratch, Setup, Webhook, crds,
     fixtures::{condition, kubevirt_cluster, rule, text},
-    path,
+    path, until,
 };
-use tokio::net::TcpListener;
 
 use crate::lab::*;
 
 const KUBEADM: &str = "KubeadmControlPlane";
 
+/// Pauses a Cluster, and returns it once that has given its KubevirtCluster a pass.
+async fn pause(lab: &Lab, controller: &Daemon, name: &str) -> Value {
+    lab.touch(controller, &path("kubevirtclusters", lab.ns, name)).await;
+    let count = || passes(controller, lab.ns, name).len();
+    let before = count();
+    let cluster = path("clusters", lab.ns, name);
+    let paused = lab.management.patch(&cluster, json!({"spec": {"paused": true}})).await;
+    until("the pause is seen", async || count() > before).await;
+    paused
+}
+
 #[tokio::test]
 async fn only_an_owned_unpaused_object_that_names_infralb_is_touched() {
     let lab = Lab::new("untouched").await;
-    let _controller = lab.start("controller").await;
+    let controller = lab.start_verbose("controller").await;
     let named = |name: &str, manager: &str| {
         let mut object = kubevirt_cluster(lab.ns, name);
         object["metadata"]["annotations"]["cluster.x-k8s.io/managed-by"] = manager.into();
@@ -29,9 +40,12 @@ async fn only_an_owned_unpaused_object_that_names_infralb_is_touched() {
     paused["metadata"]["annotations"]["cluster.x-k8s.io/paused"] = "".into();
     let paused = lab.management.owned(paused, KUBEADM).await;
     let before = lab.management.list(&path("kubevirtclusters", lab.ns, "")).await;
-    lab.barrier("z-barrier").await;
-    assert_eq!(lab.management.list(&path("kubevirtclusters", lab.ns, "")).await[..4], before);
-    assert_eq!(lab.infra.list(&lab.service("")).await.len(), 1);
+    for object in &before {
+        lab.reconciled(&controller, object).await;
+        assert!(object["metadata"]["finalizers"].is_null() && object["status"].is_null());
+    }
+    assert_eq!(lab.management.list(&path("kubevirtclusters", lab.ns, "")).await, before);
+    assert_eq!(lab.infra.list(&lab.service("")).await, [Value::Null; 0]);
 
     lab.management.annotate(&paused, json!({"cluster.x-k8s.io/paused": null})).await;
     lab.infra.appears(&lab.service("paused-lb")).await;
@@ -40,17 +54,16 @@ async fn only_an_owned_unpaused_object_that_names_infralb_is_touched() {
 #[tokio::test]
 async fn a_paused_cluster_holds_edits_and_deletion_and_deletion_needs_no_cluster() {
     let lab = Lab::new("pause").await;
-    let mut controller = lab.start("controller").await;
+    let mut controller = lab.start_verbose("controller").await;
     let (object, service, cluster) = (
         lab.ready_cluster("prod", "192.0.2.20").await,
         lab.service("prod-lb"),
         path("clusters", lab.ns, "prod"),
     );
-    lab.management.patch(&cluster, json!({"spec": {"paused": true}})).await;
-    lab.barrier("one").await;
+    pause(&lab, &controller, "prod").await;
     let before = lab.infra.get(&service).await;
-    lab.management.annotate(&object, json!({"infralb.io/extra-ports": "22"})).await;
-    lab.barrier("two").await;
+    let edited = lab.management.annotate(&object, json!({"infralb.io/extra-ports": "22"})).await;
+    lab.reconciled(&controller, &edited).await;
     assert_eq!(lab.infra.get(&service).await, before);
     lab.management.patch(&cluster, json!({"spec": {"paused": false}})).await;
     lab.infra.until(&service, |service| service["spec"]["ports"][1]["port"] == 22).await;
@@ -58,8 +71,9 @@ async fn a_paused_cluster_holds_edits_and_deletion_and_deletion_needs_no_cluster
     controller.process.kill();
     lab.management.patch(&cluster, json!({"spec": {"paused": true}})).await;
     lab.management.delete(&object).await;
+    let deleting = lab.management.get(&object).await;
     controller.restart().await;
-    lab.barrier("three").await;
+    lab.reconciled(&controller, &deleting).await;
     assert!(!lab.infra.get(&service).await.is_null());
     lab.management.delete(&cluster).await;
     lab.management.vanishes(&object).await;
@@ -71,12 +85,13 @@ async fn clusterctl_move_keeps_the_service() {
     let elsewhere = ControlPlane::start(Setup::default()).await;
     crds::install_usual(&elsewhere.kube()).await;
     let (source, target) = (Lab::new("move").await, Lab::on(&elsewhere, &INFRA, "move", "").await);
-    let _controllers = (source.start("controller").await, target.start("controller").await);
+    let controller = source.start_verbose("controller").await;
+    let _successor = target.start("controller").await;
     let (object, cluster) =
         (source.ready_cluster("prod", "192.0.2.21").await, path("clusters", "move", "prod"));
     let before = source.infra.get(&source.service("prod-lb")).await;
 
-    let paused = source.management.patch(&cluster, json!({"spec": {"paused": true}})).await;
+    let paused = pause(&source, &controller, "prod").await;
     let copy = |object: &Value| {
         let meta = &object["metadata"];
         let metadata = json!({"name": meta["name"], "namespace": meta["namespace"], "annotations": meta["annotations"], "finalizers": meta["finalizers"]});
@@ -94,7 +109,7 @@ async fn clusterctl_move_keeps_the_service() {
         .await;
     source.management.delete(&object).await;
     source.management.delete(&cluster).await;
-    source.barrier("barrier").await;
+    source.touch(&controller, &object).await;
     source.management.patch(&object, json!({"metadata": {"finalizers": null}})).await;
     target.management.patch(&cluster, json!({"spec": {"paused": false}})).await;
 
@@ -163,24 +178,34 @@ async fn deletion_waits_says_why_and_finishes_by_itself_unless_abandoned() {
 #[tokio::test]
 async fn a_create_that_arrives_after_the_deletion_is_deleted_too() {
     let lab = Lab::new("straggler").await;
-    let proxy = Proxy::start(lab.server.port).await;
-    let line = format!("controller --outage-grace 10ms --server http://127.0.0.1:{}", proxy.port);
-    let mut controller = lab.start(&line).await;
+    lab.infra.namespace(lab.ns).await;
+    let admission = Webhook::start(&lab.infra, lab.ns, "CREATE", &["services"]).await;
     for name in ["unanswered", "restarted"] {
-        let object = lab.ready_cluster(name, "192.0.2.24").await;
-        let service = lab.service(&format!("{name}-lb"));
+        let proxy = Proxy::start(lab.server.port).await;
+        let line = format!("controller --server http://127.0.0.1:{}", proxy.port);
+        let mut controller = lab.start(&line).await;
+        let second = lab.replica().await;
+        admission.hold(Duration::from_secs(9));
+        let object = lab.management.owned(kubevirt_cluster(lab.ns, name), KUBEADM).await;
+        until("the create is held", async || admission.held() == 1).await;
+
+        // The Delete goes to a replica that knows nothing of the create.
+        lab.management.delete(&object).await;
+        proxy.redirect(second.port);
         if name == "restarted" {
-            controller.process.kill();
             controller.restart().await;
         } else {
             proxy.set(Link::Cut);
-            lab.cause(&object, "ServerUnreachable").await;
+            until("the Ensure is cut off", async || proxy.connections() == 0).await;
             proxy.set(Link::Up);
-            lab.cause(&object, "Available").await;
         }
-        lab.delete_and_straggle(&service, lab.management.delete(&object)).await;
+        until("a Delete is answered", async || answered(&second, "DeleteLoadBalancer").await > 0)
+            .await;
+        admission.release();
         lab.management.vanishes(&object).await;
-        assert!(lab.infra.get(&service).await.is_null(), "{name}");
+        assert!(lab.infra.get(&lab.service(&format!("{name}-lb"))).await.is_null(), "{name}");
+        let late = |line: &str| line.contains("created the Service") && line.contains(name);
+        assert!(lab.server.process.log().lines().any(late), "{name}: the create never arrived");
     }
 }
 
@@ -192,35 +217,15 @@ async fn an_object_that_kubernetes_deletes_in_spite_of_the_finalizer_leaks_nothi
     let annotations = manifest["metadata"]["annotations"].take();
     let object = lab.management.owned(manifest, KUBEADM).await;
 
-    // A webhook that never answers holds the deletion after it has seen no finalizer.
-    let gate = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let webhook = json!({
-        "name": "gate.example.net", "admissionReviewVersions": ["v1"], "sideEffects": "None",
-        "failurePolicy": "Ignore", "timeoutSeconds": 30,
-        "clientConfig": {"url": format!("https://{}", gate.local_addr().unwrap())},
-        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": lab.ns}},
-        "rules": [{"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["DELETE"], "resources": ["kubevirtclusters"]}],
-    });
-    let webhooks = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
-    lab.management
-        .post(webhooks, json!({"metadata": {"name": lab.ns}, "webhooks": [webhook]}))
-        .await;
-    let rehearsals = async {
-        loop {
-            lab.management
-                .send(Method::DELETE, &object, &json!({"dryRun": ["All"]}))
-                .await
-                .unwrap();
-        }
-    };
-    let _rehearsal = tokio::select! { held = gate.accept() => held, never = rehearsals => never };
-
+    // Admission holds the deletion after it has seen no finalizer.
+    let admission = Webhook::start(&lab.management, lab.ns, "DELETE", &["kubevirtclusters"]).await;
+    admission.hold(Duration::from_secs(25));
     let service = lab.service("prod-lb");
     tokio::join!(lab.management.delete(&object), async {
-        let held = gate.accept().await.unwrap();
+        until("the deletion is held", async || admission.held() == 1).await;
         lab.management.annotate(&object, annotations).await;
         lab.infra.appears(&service).await;
-        drop((gate, held));
+        admission.release();
     });
     assert!(lab.management.get(&object).await.is_null());
     lab.infra.vanishes(&service).await;
@@ -377,10 +382,7 @@ async fn every_crd_release_is_picked_up_late_and_settles() {
 
             // A restart makes it compare its wishes with what the CRD has kept.
             controller.restart().await;
-            testbed::until("a pass", async || {
-                controller.metric("infralb_reconciles_total").await > 0
-            })
-            .await;
+            until("a pass", async || controller.metric("infralb_reconciles_total").await > 0).await;
             assert_eq!(
                 writes() - before,
                 3,

@@ -64,7 +64,7 @@ async fn a_new_cluster_costs_its_writes_and_a_restart_costs_none() {
     let (mut lab, config) = audited("restart", &files).await;
     let mut controller = lab.start(&format!("controller --kubeconfig {config}")).await;
     let ready = async |name: &str| {
-        lab.barrier(name).await;
+        lab.ready_cluster(name, "192.0.2.250").await;
         lab.management.event(lab.ns, name, "Available").await;
     };
     ready("warm-up").await;
@@ -72,6 +72,7 @@ async fn a_new_cluster_costs_its_writes_and_a_restart_costs_none() {
     let mut count = 1;
     let cost = loop {
         count += 1;
+        assert!(count < 12, "each of ten clusters got more than one Event");
         let name = format!("c{count}");
         let cost = during(lab.ns, ready(&name)).await;
         if lab.management.events(lab.ns, &name).await.len() == 1 {
@@ -104,6 +105,24 @@ async fn a_new_cluster_costs_its_writes_and_a_restart_costs_none() {
 }
 
 #[tokio::test]
+async fn a_resync_reconciles_again_and_asks_no_api_server() {
+    let files = Scratch::default();
+    let (lab, config) = audited("resync", &files).await;
+    let _controller = lab.start(&format!("controller --kubeconfig {config} --resync 200ms")).await;
+    lab.ready_cluster("prod", "192.0.2.250").await;
+    lab.management.event(lab.ns, "prod", "Available").await;
+    let resyncs = async |count| {
+        let wanted = answered(&lab.server, "EnsureLoadBalancer").await + count;
+        until("it is ensured again", async || {
+            answered(&lab.server, "EnsureLoadBalancer").await >= wanted
+        })
+        .await;
+    };
+    resyncs(3).await;
+    assert_eq!(during(lab.ns, resyncs(10)).await, [""; 0]);
+}
+
+#[tokio::test]
 async fn connections_do_not_grow_with_the_namespaces_and_secrets() {
     let lab = Lab::new("lanes").await;
     let proxy = lab.use_proxy().await;
@@ -127,8 +146,7 @@ async fn connections_do_not_grow_with_the_namespaces_and_secrets() {
 async fn a_second_replica_shares_the_load_and_takes_all_of_it_when_the_first_dies() {
     let infra = testbed::ControlPlane::start(testbed::Setup::default()).await;
     let mut lab = Lab::on(&MANAGEMENT, &infra, "replicas", "").await;
-    let second =
-        Daemon::run(INFRALB, &format!("serve --kubeconfig {}", MANAGEMENT.kubeconfig())).await;
+    let second = lab.replica().await;
     let _controller =
         lab.start(&format!("controller --server {},{}", lab.server.url(), second.url())).await;
     let _stand_in = StandIn::start(infra.kube());

@@ -5,13 +5,13 @@ use std::time::Duration;
 use infralb::v1::{self, DeleteOutcome, EnsureOutcome, IpFamily, ServiceType, State};
 use serde_json::json;
 use testbed::{
-    Daemon, Link, eventually,
+    Link, eventually,
     fixtures::{rule, text},
     path,
 };
 use tonic::{Code, Request};
 
-use crate::lab::*;
+use crate::{guarantees::relay::Relay, lab::*};
 
 #[tokio::test]
 async fn every_field_is_set_and_removed_again_and_a_repeat_writes_nothing() {
@@ -286,6 +286,7 @@ async fn a_list_is_ordered_filtered_and_paged() {
             page.load_balancers.into_iter().map(|lb| lb.r#ref.unwrap().name).collect::<Vec<_>>(),
         );
         request.page_token = page.next_page_token;
+        assert!(pages.len() <= 2, "{pages:?}");
     }
     assert_eq!(pages, [vec!["9.lives", "z"], vec!["a"]]);
 }
@@ -391,8 +392,7 @@ async fn a_cache_whose_watch_is_cut_or_stalled_is_not_served() {
 #[tokio::test]
 async fn of_fifty_owners_racing_over_two_replicas_exactly_one_wins() {
     let lab = Lab::new("race").await;
-    let second =
-        Daemon::run(INFRALB, &format!("serve --kubeconfig {}", MANAGEMENT.kubeconfig())).await;
+    let second = lab.replica().await;
     let replicas = [lab.rpc.clone(), connect(&second)];
     let racers = (0..50).map(|index| {
         let (mut rpc, mut request) = (replicas[index % 2].clone(), lab.request("prize"));
@@ -415,7 +415,13 @@ async fn of_fifty_owners_racing_over_two_replicas_exactly_one_wins() {
 #[tokio::test]
 async fn a_caller_reads_its_own_write_at_once() {
     let lab = Lab::new("own-write").await;
-    for number in 1..40 {
+    let relay = Relay::start(&INFRA).await;
+    lab.use_kubeconfig(&INFRA.admin_config_via(relay.port)).await;
+    lab.ensure("other", |_| ()).await;
+    lab.watch("other").await.next().await.unwrap();
+    relay.hold_watches();
+    lab.infra.assign(&lab.service("other"), json!([{"ip": "192.0.2.4"}])).await;
+    for number in 1..10 {
         lab.ensure("lb", |spec| spec.ports = vec![port(number)]).await;
         assert_eq!(lab.get("lb", false).await.unwrap().ports[0].port, number);
         if number % 4 == 0 {
@@ -423,6 +429,8 @@ async fn a_caller_reads_its_own_write_at_once() {
             assert_eq!(lab.get("lb", false).await.unwrap_err().code(), Code::NotFound);
         }
     }
+    let other = lab.get("other", false).await.unwrap();
+    assert_eq!(other.state(), State::Pending, "the watch was not held back");
 }
 
 #[tokio::test]
