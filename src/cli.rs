@@ -3,7 +3,9 @@
 mod args;
 mod calls;
 mod daemon;
+mod daemon_args;
 mod explain;
+mod kubeconfig;
 mod output;
 mod progress;
 
@@ -12,8 +14,8 @@ use std::{io::Write, process::ExitCode};
 use clap::{CommandFactory, Parser, Subcommand};
 use tonic::Code;
 
-use self::{daemon::Daemon, output::BAD};
-use crate::{api::status::CallError, controller, k8s::Api, model::text, reconcile, server, tenant};
+use self::{daemon_args::DaemonCommand, output::BAD};
+use crate::{api::status::CallError, model::text};
 
 /// Load balancers for Kubernetes clusters that run as VMs
 #[derive(Parser)]
@@ -62,29 +64,8 @@ enum Command {
   infralb explain web -n lab
   infralb explain kubevirtcluster/prod -n lab")]
     Explain(args::Named),
-    /// Run the gRPC server
-    Serve {
-        #[command(flatten)]
-        daemon: Daemon,
-        #[command(flatten)]
-        options: server::Options,
-    },
-    /// Give KubevirtClusters and VirtinkClusters their endpoints
-    Controller {
-        #[command(flatten)]
-        daemon: Daemon,
-        #[command(flatten)]
-        options: reconcile::Options,
-    },
-    /// Serve the LoadBalancer Services inside tenant clusters
-    TenantController {
-        #[command(flatten)]
-        daemon: Daemon,
-        #[command(flatten)]
-        options: reconcile::Options,
-        #[command(flatten)]
-        rules: tenant::Rules,
-    },
+    #[command(flatten)]
+    Daemon(Box<DaemonCommand>),
     /// Print a shell's completion script
     #[command(after_help = "Example:
   source <(infralb completion bash)")]
@@ -137,33 +118,7 @@ fn run(command: Command) -> anyhow::Result<Exit> {
         Command::Watch(args) => once(calls::watch(args)),
         Command::Delete(args) => once(calls::delete(args)),
         Command::Explain(args) => once(explain::run(args)),
-        Command::Serve { daemon, options } => {
-            let checked = options.check()?;
-            daemon.run(async |config, metrics, stop| {
-                server::run(
-                    checked,
-                    Api::new(config).map_err(anyhow::Error::from_boxed)?,
-                    metrics,
-                    stop,
-                )
-                .await
-            })
-        }
-        Command::Controller { daemon, options } => daemon.run(|config, metrics, stop| {
-            reconcile::run("infralb-controller", options, config, metrics, stop, controller::run)
-        }),
-        Command::TenantController { daemon, options, rules } => {
-            daemon.run(|config, metrics, stop| {
-                reconcile::run(
-                    "infralb-tenant-controller",
-                    options,
-                    config,
-                    metrics,
-                    stop,
-                    |context| tenant::run(context, rules),
-                )
-            })
-        }
+        Command::Daemon(command) => command.run(),
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "infralb", &mut script);

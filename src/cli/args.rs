@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Context, bail};
 use clap::{Args, builder::BoolishValueParser};
 
-use super::{daemon::kubeconfig, output::Format};
+use super::{kubeconfig, output::Format};
 use crate::{
     api::{MAX_WAIT, Remote, client::Client, parse_port, v1},
     capi::{ADAPTERS, InfraCluster, Subject},
@@ -205,7 +205,7 @@ impl Common {
         if let Some(namespace) = &self.namespace {
             return Ok(namespace.clone());
         }
-        match kubeconfig(self.kubeconfig.as_deref()).await {
+        match kubeconfig::load(self.kubeconfig.as_deref(), None).await {
             // A caller needs no kubeconfig, unless it names one.
             Err(_) if self.kubeconfig.is_none() => Ok("default".into()),
             config => Ok(config?.default_namespace),
@@ -286,7 +286,7 @@ impl Named {
             );
         };
         let shown = format!("{} {namespace}/{object}", adapter.kind.name);
-        let api = Api::new(kubeconfig(common.kubeconfig.as_deref()).await?)
+        let api = Api::new(kubeconfig::load(common.kubeconfig.as_deref(), None).await?)
             .map_err(anyhow::Error::from_boxed)?;
         let found: InfraCluster = api
             .document(&adapter.kind.one(&namespace, object))

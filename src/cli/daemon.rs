@@ -1,16 +1,12 @@
 //! What the three long-running commands share: the kubeconfig, telemetry and signals.
 
-use std::{
-    net::SocketAddr,
-    path::{Path, PathBuf},
-};
+use std::{net::SocketAddr, path::PathBuf};
 
-use anyhow::{Context, anyhow};
-use kube::config::{Config, KubeConfigOptions, Kubeconfig, KubeconfigError};
+use kube::Config;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use super::Exit;
+use super::{Exit, kubeconfig};
 use crate::{
     model::flag,
     telemetry::{self, LogFormat},
@@ -51,7 +47,12 @@ impl Daemon {
             stopping.cancel();
         });
         let result = runtime.block_on(async {
-            work(kubeconfig(self.kubeconfig.as_deref()).await?, self.metrics_listen, stop).await
+            work(
+                kubeconfig::load(self.kubeconfig.as_deref(), None).await?,
+                self.metrics_listen,
+                stop,
+            )
+            .await
         });
         if let Some(Err(error)) = traces.map(|traces| traces.shutdown()) {
             tracing::warn!(%error, "cannot flush the traces");
@@ -59,43 +60,4 @@ impl Daemon {
         runtime.shutdown_background();
         result.map(|()| Exit::Done)
     }
-}
-
-/// The operator's own kubeconfig, which is trusted.
-pub async fn kubeconfig(path: Option<&Path>) -> anyhow::Result<Config> {
-    // A parser's error quotes the file, with its credentials.
-    let unquoted = |error: KubeconfigError| match error {
-        KubeconfigError::Parse(_) => {
-            anyhow!("it is not a kubeconfig in YAML or JSON; `kubectl config view` shows where")
-        }
-        other => anyhow!("{other}"),
-    };
-    let read = match path {
-        Some(path) => Kubeconfig::read_from(path),
-        None => Kubeconfig::from_env().and_then(|named| named.map_or_else(Kubeconfig::read, Ok)),
-    };
-    let mut config = match (read, path) {
-        (Err(error @ (KubeconfigError::FindPath | KubeconfigError::ReadConfig(..))), None) => {
-            Config::incluster().map_err(|_| {
-                anyhow!("there is no kubeconfig ({error}), and this is no pod. Give --kubeconfig.")
-            })?
-        }
-        (read, _) => {
-            let named = || {
-                format!(
-                    "cannot use the kubeconfig{}",
-                    path.map(|path| format!(" {}", path.display())).unwrap_or_default()
-                )
-            };
-            let config = Config::from_custom_kubeconfig(
-                read.map_err(unquoted).with_context(named)?,
-                &KubeConfigOptions::default(),
-            )
-            .await;
-            config.map_err(unquoted).with_context(named)?
-        }
-    };
-    config.auth_info.token = crate::k8s::kubeconfig::usable_token(config.auth_info.token.take())
-        .map_err(|flaw| anyhow!("the kubeconfig {flaw}"))?;
-    Ok(config)
 }
