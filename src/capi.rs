@@ -1,11 +1,12 @@
 //! Cluster API's objects as infralb reads them, what it stores on them, and what they ask for.
-//! The controllers and the CLI share this. Nothing here does I/O.
+//! The controllers and the CLI share this. Only `orphans` does I/O.
 
 mod adapter;
 mod cluster;
 mod infra_cluster;
 mod intent;
 pub mod options;
+pub mod orphans;
 mod placement;
 mod serving;
 
@@ -16,7 +17,7 @@ pub use self::{
     adapter::{ADAPTERS, Adapter, KUBEVIRT},
     cluster::{CLUSTER_NAME, CLUSTERS, Cluster, ROLE, cluster_name, is_paused},
     infra_cluster::{AVAILABLE, FINALIZER, InfraCluster, MANAGED_BY},
-    intent::{Intent, Subject},
+    intent::{Intent, Subject, changes_beside_owner},
     placement::{PLACEMENT, Placement, TENANT_PLACEMENT, TenantPlacement},
-    serving::{SERVING, serving},
+    serving::{SERVING, is_coming_up, serving},
 };

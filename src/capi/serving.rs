@@ -1,5 +1,7 @@
 //! Whether a control plane's endpoint works: reply + Cluster API's probe → condition.
 
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+
 use super::{Cluster, Subject};
 use crate::{
     api::v1,
@@ -11,6 +13,8 @@ use crate::{
 
 /// The condition's type.
 pub const SERVING: &str = "EndpointServing";
+/// A cluster that has not served within this time is no longer just coming up.
+const COMING_UP: SignedDuration = SignedDuration::from_mins(20);
 
 #[derive(Debug, PartialEq)]
 pub struct Serving {
@@ -34,6 +38,13 @@ impl Serving {
                 || matches!(finding.reason.parse(), Ok(NoBackends | BackendsNotReady)),
         }
     }
+}
+
+/// Whether the cluster is so new that it need not serve yet.
+pub fn is_coming_up(subject: Subject, cluster: Option<&Cluster>, now: Timestamp) -> bool {
+    let created = subject.object.meta.creation_timestamp;
+    created.is_none_or(|created| now.duration_since(created) < COMING_UP)
+        && !cluster.is_some_and(|cluster| cluster.facts.initialized)
 }
 
 /// `balancer` has to be from a call with `backends`.

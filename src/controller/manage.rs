@@ -10,7 +10,7 @@ use super::{
 use crate::{
     api::{status::CallError, v1},
     capi::{
-        Intent, MANAGED_BY, Placement,
+        Intent, MANAGED_BY, Placement, changes_beside_owner,
         options::{HAND_BACK, is_on},
     },
     model::FindingReason,
@@ -184,11 +184,7 @@ fn foresee(pass: &Pass, intent: &Intent) -> Step<String> {
 
 /// What changed beside the marks of ownership, as the end of a sentence.
 fn changes(reply: &v1::EnsureLoadBalancerResponse) -> String {
-    let is_mark = |field: &str| {
-        field.contains("[infralb.io/") || field.contains("[app.kubernetes.io/managed-by]")
-    };
-    let fields: Vec<_> =
-        reply.changed_fields.iter().map(String::as_str).filter(|field| !is_mark(field)).collect();
+    let fields = changes_beside_owner(reply);
     if fields.is_empty() {
         ", changing only its owner".into()
     } else {

@@ -1,5 +1,4 @@
-//! Counts the load balancers whose owner is gone. They are never deleted unasked: after a
-//! `clusterctl move` they are another management cluster's.
+//! Counts the load balancers whose owner is gone.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -10,8 +9,8 @@ use tokio::time::sleep;
 
 use crate::{
     api::v1,
-    capi::{Adapter, InfraCluster, KUBEVIRT, Subject, TENANT_OWNER},
-    k8s::{Failure, Key, Record, Source, Stamp},
+    capi::{Adapter, InfraCluster, Subject, orphans},
+    k8s::{Failure, Key},
     reconcile::{Context, Store},
     telemetry::metrics::METRICS,
 };
@@ -39,7 +38,7 @@ pub async fn count(context: &Context, stores: &Stores<'_>) {
                 }
             }
         }
-        match orphans(context, stores, &list(context, &mut places).await).await {
+        match count_gone(context, stores, &list(context, &mut places).await).await {
             Ok(count) => drop(METRICS.orphans.set(count.try_into().unwrap_or(i64::MAX))),
             Err(failure) => tracing::warn!(%failure, "cannot count the orphans"),
         }
@@ -77,31 +76,22 @@ async fn list(context: &Context, places: &mut Places) -> HashSet<(v1::Owner, Str
     owned
 }
 
-async fn orphans(
+async fn count_gone(
     context: &Context,
     stores: &Stores<'_>,
     owned: &HashSet<(v1::Owner, String)>,
 ) -> Result<usize, Failure> {
-    let mut count = 0;
-    for (adapter, store) in stores {
-        let is_of_kind = |owner: &v1::Owner| {
-            owner.kind == adapter.kind.name
-                || (owner.kind == TENANT_OWNER && adapter.kind.name == KUBEVIRT.kind.name)
-        };
-        let owners = owned.iter().filter(|(owner, _)| is_of_kind(owner));
-        let mut missing: Vec<_> =
-            owners.map(|(owner, _)| Key::new(&owner.namespace, &owner.name)).collect();
-        missing.retain(|key| store.get(key).is_none());
-        if missing.is_empty() {
-            continue;
-        }
-        // The store has only the objects that are infralb's, and an owner can have stopped being so.
-        let source = Source::new(adapter.kind, context.namespace.as_deref().unwrap_or_default());
-        let existing: HashSet<_> = match context.api.list::<Stamp>(&source.only_metadata()).await {
-            Err(failure) if failure.is_unserved() => HashSet::new(),
-            objects => objects?.iter().map(Record::key).collect(),
-        };
-        count += missing.iter().filter(|key| !existing.contains(key)).count();
-    }
-    Ok(count)
+    let is_stored = |owner: &v1::Owner| {
+        let kind = orphans::adapter_of(owner).map(|adapter| adapter.kind.name);
+        let key = Key::new(&owner.namespace, &owner.name);
+        stores
+            .iter()
+            .any(|(adapter, store)| kind == Some(adapter.kind.name) && store.get(&key).is_some())
+    };
+    // The stores have only the objects that are infralb's, and an owner can have stopped being so.
+    let suspects: Vec<_> =
+        owned.iter().map(|(owner, _)| owner).filter(|owner| !is_stored(owner)).collect();
+    let namespace = context.namespace.as_deref().unwrap_or_default();
+    let gone = orphans::gone(&context.api, namespace, &suspects).await?;
+    Ok(suspects.iter().filter(|owner| gone.contains(*owner)).count())
 }

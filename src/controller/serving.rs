@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::{
@@ -20,8 +20,6 @@ const PROMPT_CHANGES: u32 = 5;
 const LONGEST_PAUSE: Duration = Duration::from_mins(1);
 /// Changes that are further apart than this are not in a row.
 const CALM: Duration = Duration::from_mins(5);
-/// A cluster that has not served within this time is no longer just coming up.
-const COMING_UP: SignedDuration = SignedDuration::from_mins(20);
 
 /// What the condition said last. A VirtinkCluster has no place for it but this.
 #[derive(Clone, Debug)]
@@ -114,9 +112,6 @@ fn of_balancer(pass: &Pass, balancer: &v1::LoadBalancer) -> Report {
 }
 
 fn is_coming_up(pass: &Pass) -> bool {
-    let created = pass.subject.object.meta.creation_timestamp;
-    let is_young =
-        created.is_none_or(|created| Timestamp::now().duration_since(created) < COMING_UP);
     let has_served = pass.state.serving.as_ref().is_some_and(|last| last.has_served);
-    is_young && !has_served && !pass.cluster.is_some_and(|cluster| cluster.facts.initialized)
+    !has_served && capi::is_coming_up(pass.subject, pass.cluster, Timestamp::now())
 }
