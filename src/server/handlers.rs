@@ -141,9 +141,13 @@ impl LoadBalancerService for Handlers {
     ) -> Reply<v1::CheckCredentialsResponse> {
         let (mut call, target): (_, Target) = Call::parse(self, request)?;
         let session = call.open_for(Verb::Get, &target).await?;
-        let (namespace, missing) = infra::missing_permissions(&session, &target).await?;
-        let missing = missing.into_iter().map(Into::into).collect();
-        Ok(Response::new(v1::CheckCredentialsResponse { namespace, missing }))
+        let access = infra::missing_permissions(&session, &target).await?;
+        Ok(Response::new(v1::CheckCredentialsResponse {
+            namespace: access.namespace,
+            missing: access.missing.into_iter().map(Into::into).collect(),
+            user: access.user.unwrap_or_default(),
+            api_server: access.api_server,
+        }))
     }
 
     async fn list_load_balancers(

@@ -1,8 +1,9 @@
 //! What infralb can use on an infra cluster, and which of it the credentials lack.
 
 use futures::future::try_join_all;
-use k8s_openapi::api::authorization::v1::{
-    ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
+use k8s_openapi::api::{
+    authentication::v1::SelfSubjectReview,
+    authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec},
 };
 
 use crate::{
@@ -13,6 +14,17 @@ use crate::{
 
 const REVIEW: Kind =
     Kind::new("authorization.k8s.io/v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews");
+
+const WHO_AM_I: Kind =
+    Kind::new("authentication.k8s.io/v1", "SelfSubjectReview", "selfsubjectreviews");
+
+/// What a set of credentials is on its infra cluster.
+pub struct Access {
+    pub api_server: String,
+    pub user: Option<String>,
+    pub namespace: String,
+    pub missing: Vec<Permission>,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Scope {
@@ -40,11 +52,7 @@ const USED: &[(&str, &str, &str, Scope, Severity, &str)] = {
     ]
 };
 
-/// The infra namespace, and what is missing there.
-pub async fn missing_permissions(
-    session: &Session,
-    target: &Target,
-) -> Result<(String, Vec<Permission>)> {
+pub async fn missing_permissions(session: &Session, target: &Target) -> Result<Access> {
     let namespace = session.place(target)?.namespace;
     let mut missing = Vec::new();
     for &(group, resource, verbs, scope, severity, loses) in USED {
@@ -75,7 +83,20 @@ pub async fn missing_permissions(
             });
         }
     }
-    Ok((namespace, missing))
+    let api_server = session.cluster.api.server().into();
+    Ok(Access { api_server, user: user(session).await?, namespace, missing })
+}
+
+async fn user(session: &Session) -> Result<Option<String>> {
+    let cluster = &session.cluster;
+    let question = SelfSubjectReview::default();
+    match cluster.api.create::<SelfSubjectReview>(&WHO_AM_I.all(""), &question, Mode::Store).await {
+        Ok(answer) => Ok(answer.object.status.and_then(|status| status.user_info?.username)),
+        Err(failure) if failure.is_unserved() || failure.is_forbidden() => Ok(None),
+        Err(failure) => Err(cluster
+            .attempt("`create`", WHO_AM_I.plural, &"Checking the credentials")
+            .failed(&failure)),
+    }
 }
 
 async fn is_allowed(session: &Session, attributes: ResourceAttributes) -> Result<bool> {

@@ -855,8 +855,12 @@ type LoadBalancerSpec struct {
 	// Default: SINGLE_STACK, or REQUIRE_DUAL_STACK with two families. A Service that gains a
 	// second family while it has an address gets PREFER_DUAL_STACK, which keeps that address.
 	IpFamilyPolicy IpFamilyPolicy `protobuf:"varint,14,opt,name=ip_family_policy,json=ipFamilyPolicy,proto3,enum=infralb.v1.IpFamilyPolicy" json:"ip_family_policy,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// With `client_ip_affinity`: how long a client stays with its backend, from 1 to 86400.
+	ClientIpAffinitySeconds int32 `protobuf:"varint,15,opt,name=client_ip_affinity_seconds,json=clientIpAffinitySeconds,proto3" json:"client_ip_affinity_seconds,omitempty"`
+	// Whether a Service of type LOAD_BALANCER gets node ports. Default: it does.
+	AllocateNodePorts *bool `protobuf:"varint,16,opt,name=allocate_node_ports,json=allocateNodePorts,proto3,oneof" json:"allocate_node_ports,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *LoadBalancerSpec) Reset() {
@@ -987,6 +991,20 @@ func (x *LoadBalancerSpec) GetIpFamilyPolicy() IpFamilyPolicy {
 	return IpFamilyPolicy_IP_FAMILY_POLICY_UNSPECIFIED
 }
 
+func (x *LoadBalancerSpec) GetClientIpAffinitySeconds() int32 {
+	if x != nil {
+		return x.ClientIpAffinitySeconds
+	}
+	return 0
+}
+
+func (x *LoadBalancerSpec) GetAllocateNodePorts() bool {
+	if x != nil && x.AllocateNodePorts != nil {
+		return *x.AllocateNodePorts
+	}
+	return false
+}
+
 // The VMs behind a Service, among those in its namespace that match the selector.
 type VmBackends struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -994,8 +1012,12 @@ type VmBackends struct {
 	Names []string `protobuf:"bytes,1,rep,name=names,proto3" json:"names,omitempty"`
 	// Takes every VMI that matches, in place of `names`.
 	All bool `protobuf:"varint,2,opt,name=all,proto3" json:"all,omitempty"`
-	// The name of the VMIs' network interface. Default: `default`.
-	Interface     string `protobuf:"bytes,3,opt,name=interface,proto3" json:"interface,omitempty"`
+	// The name of the VMIs' network interface. Default: that of their pod network.
+	Interface string `protobuf:"bytes,3,opt,name=interface,proto3" json:"interface,omitempty"`
+	// Names of further VMIs whose pods are terminating and still serve. They are listed as such.
+	Terminating []string `protobuf:"bytes,4,rep,name=terminating,proto3" json:"terminating,omitempty"`
+	// Names of chosen VMIs that get traffic only while no other can take it.
+	LastResort    []string `protobuf:"bytes,5,rep,name=last_resort,json=lastResort,proto3" json:"last_resort,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1051,6 +1073,20 @@ func (x *VmBackends) GetInterface() string {
 	return ""
 }
 
+func (x *VmBackends) GetTerminating() []string {
+	if x != nil {
+		return x.Terminating
+	}
+	return nil
+}
+
+func (x *VmBackends) GetLastResort() []string {
+	if x != nil {
+		return x.LastResort
+	}
+	return nil
+}
+
 // One port of the Service.
 type Port struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1067,8 +1103,10 @@ type Port struct {
 	// A node port to try when the Service is made. Unlike `node_port`, it is
 	// passed over if the infra cluster refuses it, and it changes no Service.
 	PreferredNodePort int32 `protobuf:"varint,6,opt,name=preferred_node_port,json=preferredNodePort,proto3" json:"preferred_node_port,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// What runs on the port, such as `https`, for implementations that ask.
+	AppProtocol   string `protobuf:"bytes,7,opt,name=app_protocol,json=appProtocol,proto3" json:"app_protocol,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Port) Reset() {
@@ -1143,6 +1181,13 @@ func (x *Port) GetPreferredNodePort() int32 {
 	return 0
 }
 
+func (x *Port) GetAppProtocol() string {
+	if x != nil {
+		return x.AppProtocol
+	}
+	return ""
+}
+
 // A load balancer as it stands.
 type LoadBalancer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1162,7 +1207,7 @@ type LoadBalancer struct {
 	Findings []*Finding `protobuf:"bytes,7,rep,name=findings,proto3" json:"findings,omitempty"`
 	// The Service's type.
 	Type ServiceType `protobuf:"varint,8,opt,name=type,proto3,enum=infralb.v1.ServiceType" json:"type,omitempty"`
-	// Set only with `explain`, where the EndpointSlices could be read.
+	// Set only with `explain` or `backends`, where the EndpointSlices could be read.
 	Backends *BackendCount `protobuf:"bytes,9,opt,name=backends,proto3" json:"backends,omitempty"`
 	// Names this state, for `not_older_than` and `seen_version`. Opaque: compare it only for equality.
 	Version string `protobuf:"bytes,10,opt,name=version,proto3" json:"version,omitempty"`
@@ -1171,7 +1216,13 @@ type LoadBalancer struct {
 	PublishedAddress *Address `protobuf:"bytes,11,opt,name=published_address,json=publishedAddress,proto3" json:"published_address,omitempty"`
 	// Names the infra cluster that the Service is on. Opaque: store it and send it from then on.
 	// Set by Ensure and Get, where the Service exists.
-	InfraId       string `protobuf:"bytes,12,opt,name=infra_id,json=infraId,proto3" json:"infra_id,omitempty"`
+	InfraId string `protobuf:"bytes,12,opt,name=infra_id,json=infraId,proto3" json:"infra_id,omitempty"`
+	// The CIDRs that may connect. Empty: all.
+	SourceRanges []string `protobuf:"bytes,13,rep,name=source_ranges,json=sourceRanges,proto3" json:"source_ranges,omitempty"`
+	// What the load balancer implementation has written into the Service's status, in its order.
+	Ingresses []*Ingress `protobuf:"bytes,14,rep,name=ingresses,proto3" json:"ingresses,omitempty"`
+	// Set only by List: the Service's labels under `cluster.x-k8s.io/`, which say whose it is.
+	ClusterLabels map[string]string `protobuf:"bytes,15,rep,name=cluster_labels,json=clusterLabels,proto3" json:"cluster_labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1290,6 +1341,164 @@ func (x *LoadBalancer) GetInfraId() string {
 	return ""
 }
 
+func (x *LoadBalancer) GetSourceRanges() []string {
+	if x != nil {
+		return x.SourceRanges
+	}
+	return nil
+}
+
+func (x *LoadBalancer) GetIngresses() []*Ingress {
+	if x != nil {
+		return x.Ingresses
+	}
+	return nil
+}
+
+func (x *LoadBalancer) GetClusterLabels() map[string]string {
+	if x != nil {
+		return x.ClusterLabels
+	}
+	return nil
+}
+
+// One entry of a Service's status.loadBalancer.ingress.
+type Ingress struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty where there is only a hostname.
+	Ip string `protobuf:"bytes,1,opt,name=ip,proto3" json:"ip,omitempty"`
+	// Empty where there is only an IP.
+	Hostname string `protobuf:"bytes,2,opt,name=hostname,proto3" json:"hostname,omitempty"`
+	// `VIP` or `Proxy`, where there is an IP.
+	IpMode string `protobuf:"bytes,3,opt,name=ip_mode,json=ipMode,proto3" json:"ip_mode,omitempty"`
+	// What the implementation says of each port, if anything.
+	Ports         []*PortStatus `protobuf:"bytes,4,rep,name=ports,proto3" json:"ports,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Ingress) Reset() {
+	*x = Ingress{}
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Ingress) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Ingress) ProtoMessage() {}
+
+func (x *Ingress) ProtoReflect() protoreflect.Message {
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Ingress.ProtoReflect.Descriptor instead.
+func (*Ingress) Descriptor() ([]byte, []int) {
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *Ingress) GetIp() string {
+	if x != nil {
+		return x.Ip
+	}
+	return ""
+}
+
+func (x *Ingress) GetHostname() string {
+	if x != nil {
+		return x.Hostname
+	}
+	return ""
+}
+
+func (x *Ingress) GetIpMode() string {
+	if x != nil {
+		return x.IpMode
+	}
+	return ""
+}
+
+func (x *Ingress) GetPorts() []*PortStatus {
+	if x != nil {
+		return x.Ports
+	}
+	return nil
+}
+
+// The state of one port of an ingress.
+type PortStatus struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The Service's port.
+	Port int32 `protobuf:"varint,1,opt,name=port,proto3" json:"port,omitempty"`
+	// The port's protocol.
+	Protocol Protocol `protobuf:"varint,2,opt,name=protocol,proto3,enum=infralb.v1.Protocol" json:"protocol,omitempty"`
+	// The implementation's name for what is wrong. Empty: nothing.
+	Error         string `protobuf:"bytes,3,opt,name=error,proto3" json:"error,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PortStatus) Reset() {
+	*x = PortStatus{}
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PortStatus) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PortStatus) ProtoMessage() {}
+
+func (x *PortStatus) ProtoReflect() protoreflect.Message {
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PortStatus.ProtoReflect.Descriptor instead.
+func (*PortStatus) Descriptor() ([]byte, []int) {
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *PortStatus) GetPort() int32 {
+	if x != nil {
+		return x.Port
+	}
+	return 0
+}
+
+func (x *PortStatus) GetProtocol() Protocol {
+	if x != nil {
+		return x.Protocol
+	}
+	return Protocol_PROTOCOL_UNSPECIFIED
+}
+
+func (x *PortStatus) GetError() string {
+	if x != nil {
+		return x.Error
+	}
+	return ""
+}
+
 // How many backends a Service has.
 type BackendCount struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1303,7 +1512,7 @@ type BackendCount struct {
 
 func (x *BackendCount) Reset() {
 	*x = BackendCount{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[7]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1315,7 +1524,7 @@ func (x *BackendCount) String() string {
 func (*BackendCount) ProtoMessage() {}
 
 func (x *BackendCount) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[7]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1328,7 +1537,7 @@ func (x *BackendCount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BackendCount.ProtoReflect.Descriptor instead.
 func (*BackendCount) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{7}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *BackendCount) GetReady() int32 {
@@ -1358,7 +1567,7 @@ type Endpoint struct {
 
 func (x *Endpoint) Reset() {
 	*x = Endpoint{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[8]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1370,7 +1579,7 @@ func (x *Endpoint) String() string {
 func (*Endpoint) ProtoMessage() {}
 
 func (x *Endpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[8]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1383,7 +1592,7 @@ func (x *Endpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Endpoint.ProtoReflect.Descriptor instead.
 func (*Endpoint) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{8}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Endpoint) GetHost() string {
@@ -1413,7 +1622,7 @@ type Address struct {
 
 func (x *Address) Reset() {
 	*x = Address{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[9]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1425,7 +1634,7 @@ func (x *Address) String() string {
 func (*Address) ProtoMessage() {}
 
 func (x *Address) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[9]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1438,7 +1647,7 @@ func (x *Address) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Address.ProtoReflect.Descriptor instead.
 func (*Address) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{9}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Address) GetKind() AddressKind {
@@ -1474,7 +1683,7 @@ type Finding struct {
 
 func (x *Finding) Reset() {
 	*x = Finding{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[10]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1486,7 +1695,7 @@ func (x *Finding) String() string {
 func (*Finding) ProtoMessage() {}
 
 func (x *Finding) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[10]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1499,7 +1708,7 @@ func (x *Finding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Finding.ProtoReflect.Descriptor instead.
 func (*Finding) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{10}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Finding) GetReason() string {
@@ -1573,14 +1782,16 @@ type EnsureLoadBalancerRequest struct {
 	CreateToken string `protobuf:"bytes,11,opt,name=create_token,json=createToken,proto3" json:"create_token,omitempty"`
 	// Versions that the caller has seen, at most four: usually that of its last reply and that
 	// of its last watch message. The reply is no older than any of them, on any replica.
-	NotOlderThan  []string `protobuf:"bytes,12,rep,name=not_older_than,json=notOlderThan,proto3" json:"not_older_than,omitempty"`
+	NotOlderThan []string `protobuf:"bytes,12,rep,name=not_older_than,json=notOlderThan,proto3" json:"not_older_than,omitempty"`
+	// Also counts the backends, and gives the findings about them, from a watch.
+	Backends      bool `protobuf:"varint,13,opt,name=backends,proto3" json:"backends,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *EnsureLoadBalancerRequest) Reset() {
 	*x = EnsureLoadBalancerRequest{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[11]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1592,7 +1803,7 @@ func (x *EnsureLoadBalancerRequest) String() string {
 func (*EnsureLoadBalancerRequest) ProtoMessage() {}
 
 func (x *EnsureLoadBalancerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[11]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1605,7 +1816,7 @@ func (x *EnsureLoadBalancerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnsureLoadBalancerRequest.ProtoReflect.Descriptor instead.
 func (*EnsureLoadBalancerRequest) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{11}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *EnsureLoadBalancerRequest) GetRef() *LoadBalancerRef {
@@ -1692,6 +1903,13 @@ func (x *EnsureLoadBalancerRequest) GetNotOlderThan() []string {
 	return nil
 }
 
+func (x *EnsureLoadBalancerRequest) GetBackends() bool {
+	if x != nil {
+		return x.Backends
+	}
+	return false
+}
+
 // Recognizes a Service that an earlier manager made. An empty field matches any.
 type ServiceMatch struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1705,7 +1923,7 @@ type ServiceMatch struct {
 
 func (x *ServiceMatch) Reset() {
 	*x = ServiceMatch{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[12]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1717,7 +1935,7 @@ func (x *ServiceMatch) String() string {
 func (*ServiceMatch) ProtoMessage() {}
 
 func (x *ServiceMatch) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[12]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1730,7 +1948,7 @@ func (x *ServiceMatch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ServiceMatch.ProtoReflect.Descriptor instead.
 func (*ServiceMatch) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{12}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ServiceMatch) GetSelector() map[string]string {
@@ -1768,7 +1986,7 @@ type EnsureLoadBalancerResponse struct {
 
 func (x *EnsureLoadBalancerResponse) Reset() {
 	*x = EnsureLoadBalancerResponse{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[13]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1780,7 +1998,7 @@ func (x *EnsureLoadBalancerResponse) String() string {
 func (*EnsureLoadBalancerResponse) ProtoMessage() {}
 
 func (x *EnsureLoadBalancerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[13]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1793,7 +2011,7 @@ func (x *EnsureLoadBalancerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnsureLoadBalancerResponse.ProtoReflect.Descriptor instead.
 func (*EnsureLoadBalancerResponse) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{13}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *EnsureLoadBalancerResponse) GetLoadBalancer() *LoadBalancer {
@@ -1867,7 +2085,7 @@ type DeleteLoadBalancerRequest struct {
 
 func (x *DeleteLoadBalancerRequest) Reset() {
 	*x = DeleteLoadBalancerRequest{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[14]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1879,7 +2097,7 @@ func (x *DeleteLoadBalancerRequest) String() string {
 func (*DeleteLoadBalancerRequest) ProtoMessage() {}
 
 func (x *DeleteLoadBalancerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[14]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1892,7 +2110,7 @@ func (x *DeleteLoadBalancerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteLoadBalancerRequest.ProtoReflect.Descriptor instead.
 func (*DeleteLoadBalancerRequest) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{14}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *DeleteLoadBalancerRequest) GetRef() *LoadBalancerRef {
@@ -1966,14 +2184,16 @@ type DeleteLoadBalancerResponse struct {
 	// What holds the Service, or why its namespace was kept.
 	Findings []*Finding `protobuf:"bytes,2,rep,name=findings,proto3" json:"findings,omitempty"`
 	// With DELETING: call again after this long, or when a watch shows a change.
-	RetryAfter    *durationpb.Duration `protobuf:"bytes,3,opt,name=retry_after,json=retryAfter,proto3" json:"retry_after,omitempty"`
+	RetryAfter *durationpb.Duration `protobuf:"bytes,3,opt,name=retry_after,json=retryAfter,proto3" json:"retry_after,omitempty"`
+	// For `not_older_than`, so that no later call sees the Service as it was before.
+	Version       string `protobuf:"bytes,4,opt,name=version,proto3" json:"version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DeleteLoadBalancerResponse) Reset() {
 	*x = DeleteLoadBalancerResponse{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[15]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1985,7 +2205,7 @@ func (x *DeleteLoadBalancerResponse) String() string {
 func (*DeleteLoadBalancerResponse) ProtoMessage() {}
 
 func (x *DeleteLoadBalancerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[15]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1998,7 +2218,7 @@ func (x *DeleteLoadBalancerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteLoadBalancerResponse.ProtoReflect.Descriptor instead.
 func (*DeleteLoadBalancerResponse) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{15}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *DeleteLoadBalancerResponse) GetOutcome() DeleteOutcome {
@@ -2022,6 +2242,13 @@ func (x *DeleteLoadBalancerResponse) GetRetryAfter() *durationpb.Duration {
 	return nil
 }
 
+func (x *DeleteLoadBalancerResponse) GetVersion() string {
+	if x != nil {
+		return x.Version
+	}
+	return ""
+}
+
 // See GetEndpoint.
 type GetEndpointRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2041,14 +2268,16 @@ type GetEndpointRequest struct {
 	// As in EnsureLoadBalancerRequest.
 	EndpointInUse *Endpoint `protobuf:"bytes,7,opt,name=endpoint_in_use,json=endpointInUse,proto3" json:"endpoint_in_use,omitempty"`
 	// As in EnsureLoadBalancerRequest.
-	InfraId       string `protobuf:"bytes,8,opt,name=infra_id,json=infraId,proto3" json:"infra_id,omitempty"`
+	InfraId string `protobuf:"bytes,8,opt,name=infra_id,json=infraId,proto3" json:"infra_id,omitempty"`
+	// As in EnsureLoadBalancerRequest.
+	Backends      bool `protobuf:"varint,9,opt,name=backends,proto3" json:"backends,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GetEndpointRequest) Reset() {
 	*x = GetEndpointRequest{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[16]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2060,7 +2289,7 @@ func (x *GetEndpointRequest) String() string {
 func (*GetEndpointRequest) ProtoMessage() {}
 
 func (x *GetEndpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[16]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2073,7 +2302,7 @@ func (x *GetEndpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetEndpointRequest.ProtoReflect.Descriptor instead.
 func (*GetEndpointRequest) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{16}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *GetEndpointRequest) GetRef() *LoadBalancerRef {
@@ -2132,6 +2361,13 @@ func (x *GetEndpointRequest) GetInfraId() string {
 	return ""
 }
 
+func (x *GetEndpointRequest) GetBackends() bool {
+	if x != nil {
+		return x.Backends
+	}
+	return false
+}
+
 // See GetEndpoint.
 type GetEndpointResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2145,7 +2381,7 @@ type GetEndpointResponse struct {
 
 func (x *GetEndpointResponse) Reset() {
 	*x = GetEndpointResponse{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[17]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2157,7 +2393,7 @@ func (x *GetEndpointResponse) String() string {
 func (*GetEndpointResponse) ProtoMessage() {}
 
 func (x *GetEndpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[17]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2170,7 +2406,7 @@ func (x *GetEndpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetEndpointResponse.ProtoReflect.Descriptor instead.
 func (*GetEndpointResponse) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{17}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *GetEndpointResponse) GetLoadBalancer() *LoadBalancer {
@@ -2198,7 +2434,7 @@ type WatchEndpointRequest struct {
 
 func (x *WatchEndpointRequest) Reset() {
 	*x = WatchEndpointRequest{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[18]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2210,7 +2446,7 @@ func (x *WatchEndpointRequest) String() string {
 func (*WatchEndpointRequest) ProtoMessage() {}
 
 func (x *WatchEndpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[18]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2223,7 +2459,7 @@ func (x *WatchEndpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchEndpointRequest.ProtoReflect.Descriptor instead.
 func (*WatchEndpointRequest) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{18}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *WatchEndpointRequest) GetRef() *LoadBalancerRef {
@@ -2244,7 +2480,7 @@ type WatchEndpointResponse struct {
 
 func (x *WatchEndpointResponse) Reset() {
 	*x = WatchEndpointResponse{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[19]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2256,7 +2492,7 @@ func (x *WatchEndpointResponse) String() string {
 func (*WatchEndpointResponse) ProtoMessage() {}
 
 func (x *WatchEndpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[19]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2269,10 +2505,111 @@ func (x *WatchEndpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchEndpointResponse.ProtoReflect.Descriptor instead.
 func (*WatchEndpointResponse) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{19}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *WatchEndpointResponse) GetLoadBalancer() *LoadBalancer {
+	if x != nil {
+		return x.LoadBalancer
+	}
+	return nil
+}
+
+// See WatchLoadBalancer.
+type WatchLoadBalancerRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required.
+	Ref *LoadBalancerRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	// As in EnsureLoadBalancerRequest. A change to the backends is then a change to the state.
+	Backends      bool `protobuf:"varint,2,opt,name=backends,proto3" json:"backends,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchLoadBalancerRequest) Reset() {
+	*x = WatchLoadBalancerRequest{}
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchLoadBalancerRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchLoadBalancerRequest) ProtoMessage() {}
+
+func (x *WatchLoadBalancerRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchLoadBalancerRequest.ProtoReflect.Descriptor instead.
+func (*WatchLoadBalancerRequest) Descriptor() ([]byte, []int) {
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *WatchLoadBalancerRequest) GetRef() *LoadBalancerRef {
+	if x != nil {
+		return x.Ref
+	}
+	return nil
+}
+
+func (x *WatchLoadBalancerRequest) GetBackends() bool {
+	if x != nil {
+		return x.Backends
+	}
+	return false
+}
+
+// See WatchLoadBalancer.
+type WatchLoadBalancerResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its current state.
+	LoadBalancer  *LoadBalancer `protobuf:"bytes,1,opt,name=load_balancer,json=loadBalancer,proto3" json:"load_balancer,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchLoadBalancerResponse) Reset() {
+	*x = WatchLoadBalancerResponse{}
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchLoadBalancerResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchLoadBalancerResponse) ProtoMessage() {}
+
+func (x *WatchLoadBalancerResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchLoadBalancerResponse.ProtoReflect.Descriptor instead.
+func (*WatchLoadBalancerResponse) Descriptor() ([]byte, []int) {
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *WatchLoadBalancerResponse) GetLoadBalancer() *LoadBalancer {
 	if x != nil {
 		return x.LoadBalancer
 	}
@@ -2291,14 +2628,19 @@ type ListLoadBalancersRequest struct {
 	// Default 100, at most 1000.
 	PageSize int32 `protobuf:"varint,4,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	// From the previous reply.
-	PageToken     string `protobuf:"bytes,5,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	PageToken string `protobuf:"bytes,5,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	// As in EnsureLoadBalancerRequest.
+	Backends bool `protobuf:"varint,6,opt,name=backends,proto3" json:"backends,omitempty"`
+	// Also lists the Services that have no owner and are labelled with a Cluster's name, as
+	// those of CAPK, Virtink and cloud-provider-kubevirt are.
+	Unowned       bool `protobuf:"varint,7,opt,name=unowned,proto3" json:"unowned,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListLoadBalancersRequest) Reset() {
 	*x = ListLoadBalancersRequest{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[20]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2310,7 +2652,7 @@ func (x *ListLoadBalancersRequest) String() string {
 func (*ListLoadBalancersRequest) ProtoMessage() {}
 
 func (x *ListLoadBalancersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[20]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2323,7 +2665,7 @@ func (x *ListLoadBalancersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListLoadBalancersRequest.ProtoReflect.Descriptor instead.
 func (*ListLoadBalancersRequest) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{20}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ListLoadBalancersRequest) GetOwner() *Owner {
@@ -2361,6 +2703,20 @@ func (x *ListLoadBalancersRequest) GetPageToken() string {
 	return ""
 }
 
+func (x *ListLoadBalancersRequest) GetBackends() bool {
+	if x != nil {
+		return x.Backends
+	}
+	return false
+}
+
+func (x *ListLoadBalancersRequest) GetUnowned() bool {
+	if x != nil {
+		return x.Unowned
+	}
+	return false
+}
+
 // See ListLoadBalancers.
 type ListLoadBalancersResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2374,7 +2730,7 @@ type ListLoadBalancersResponse struct {
 
 func (x *ListLoadBalancersResponse) Reset() {
 	*x = ListLoadBalancersResponse{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[21]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2386,7 +2742,7 @@ func (x *ListLoadBalancersResponse) String() string {
 func (*ListLoadBalancersResponse) ProtoMessage() {}
 
 func (x *ListLoadBalancersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[21]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2399,7 +2755,7 @@ func (x *ListLoadBalancersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListLoadBalancersResponse.ProtoReflect.Descriptor instead.
 func (*ListLoadBalancersResponse) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{21}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ListLoadBalancersResponse) GetLoadBalancers() []*LoadBalancer {
@@ -2439,7 +2795,7 @@ type PruneLoadBalancersRequest struct {
 
 func (x *PruneLoadBalancersRequest) Reset() {
 	*x = PruneLoadBalancersRequest{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[22]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2451,7 +2807,7 @@ func (x *PruneLoadBalancersRequest) String() string {
 func (*PruneLoadBalancersRequest) ProtoMessage() {}
 
 func (x *PruneLoadBalancersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[22]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2464,7 +2820,7 @@ func (x *PruneLoadBalancersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PruneLoadBalancersRequest.ProtoReflect.Descriptor instead.
 func (*PruneLoadBalancersRequest) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{22}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *PruneLoadBalancersRequest) GetOwner() *Owner {
@@ -2533,7 +2889,7 @@ type PruneLoadBalancersResponse struct {
 
 func (x *PruneLoadBalancersResponse) Reset() {
 	*x = PruneLoadBalancersResponse{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[23]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2545,7 +2901,7 @@ func (x *PruneLoadBalancersResponse) String() string {
 func (*PruneLoadBalancersResponse) ProtoMessage() {}
 
 func (x *PruneLoadBalancersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[23]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2558,7 +2914,7 @@ func (x *PruneLoadBalancersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PruneLoadBalancersResponse.ProtoReflect.Descriptor instead.
 func (*PruneLoadBalancersResponse) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{23}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *PruneLoadBalancersResponse) GetOutcome() DeleteOutcome {
@@ -2589,6 +2945,217 @@ func (x *PruneLoadBalancersResponse) GetRetryAfter() *durationpb.Duration {
 	return nil
 }
 
+// See CheckCredentials.
+type CheckCredentialsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required. Selects the credentials and the infra namespace; the name does not count.
+	Ref           *LoadBalancerRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CheckCredentialsRequest) Reset() {
+	*x = CheckCredentialsRequest{}
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckCredentialsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckCredentialsRequest) ProtoMessage() {}
+
+func (x *CheckCredentialsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckCredentialsRequest.ProtoReflect.Descriptor instead.
+func (*CheckCredentialsRequest) Descriptor() ([]byte, []int) {
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *CheckCredentialsRequest) GetRef() *LoadBalancerRef {
+	if x != nil {
+		return x.Ref
+	}
+	return nil
+}
+
+// See CheckCredentials.
+type CheckCredentialsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The infra namespace, with the default filled in.
+	Namespace string `protobuf:"bytes,1,opt,name=namespace,proto3" json:"namespace,omitempty"`
+	// Empty where the credentials may do all that infralb can use.
+	Missing []*Permission `protobuf:"bytes,2,rep,name=missing,proto3" json:"missing,omitempty"`
+	// Whom the infra cluster takes them for. Empty before Kubernetes 1.28, which does not say.
+	User string `protobuf:"bytes,3,opt,name=user,proto3" json:"user,omitempty"`
+	// The host and port of the infra cluster's API server.
+	ApiServer     string `protobuf:"bytes,4,opt,name=api_server,json=apiServer,proto3" json:"api_server,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CheckCredentialsResponse) Reset() {
+	*x = CheckCredentialsResponse{}
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckCredentialsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckCredentialsResponse) ProtoMessage() {}
+
+func (x *CheckCredentialsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckCredentialsResponse.ProtoReflect.Descriptor instead.
+func (*CheckCredentialsResponse) Descriptor() ([]byte, []int) {
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{29}
+}
+
+func (x *CheckCredentialsResponse) GetNamespace() string {
+	if x != nil {
+		return x.Namespace
+	}
+	return ""
+}
+
+func (x *CheckCredentialsResponse) GetMissing() []*Permission {
+	if x != nil {
+		return x.Missing
+	}
+	return nil
+}
+
+func (x *CheckCredentialsResponse) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *CheckCredentialsResponse) GetApiServer() string {
+	if x != nil {
+		return x.ApiServer
+	}
+	return ""
+}
+
+// Something that credentials may be allowed to do, as RBAC spells it.
+type Permission struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The API group. Empty: the core group.
+	Group string `protobuf:"bytes,1,opt,name=group,proto3" json:"group,omitempty"`
+	// The resource.
+	Resource string `protobuf:"bytes,2,opt,name=resource,proto3" json:"resource,omitempty"`
+	// The verbs that are missing.
+	Verbs []string `protobuf:"bytes,3,rep,name=verbs,proto3" json:"verbs,omitempty"`
+	// Whether it has to be granted for the whole cluster, and not only in the namespace.
+	ClusterWide bool `protobuf:"varint,4,opt,name=cluster_wide,json=clusterWide,proto3" json:"cluster_wide,omitempty"`
+	// ERROR where no load balancer works without it, WARNING where a diagnosis is lost, and INFO
+	// where only some load balancers need it.
+	Severity Severity `protobuf:"varint,5,opt,name=severity,proto3,enum=infralb.v1.Severity" json:"severity,omitempty"`
+	// What is lost without it.
+	Loses         string `protobuf:"bytes,6,opt,name=loses,proto3" json:"loses,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Permission) Reset() {
+	*x = Permission{}
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Permission) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Permission) ProtoMessage() {}
+
+func (x *Permission) ProtoReflect() protoreflect.Message {
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Permission.ProtoReflect.Descriptor instead.
+func (*Permission) Descriptor() ([]byte, []int) {
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{30}
+}
+
+func (x *Permission) GetGroup() string {
+	if x != nil {
+		return x.Group
+	}
+	return ""
+}
+
+func (x *Permission) GetResource() string {
+	if x != nil {
+		return x.Resource
+	}
+	return ""
+}
+
+func (x *Permission) GetVerbs() []string {
+	if x != nil {
+		return x.Verbs
+	}
+	return nil
+}
+
+func (x *Permission) GetClusterWide() bool {
+	if x != nil {
+		return x.ClusterWide
+	}
+	return false
+}
+
+func (x *Permission) GetSeverity() Severity {
+	if x != nil {
+		return x.Severity
+	}
+	return Severity_SEVERITY_UNSPECIFIED
+}
+
+func (x *Permission) GetLoses() string {
+	if x != nil {
+		return x.Loses
+	}
+	return ""
+}
+
 var File_infralb_v1_load_balancer_proto protoreflect.FileDescriptor
 
 const file_infralb_v1_load_balancer_proto_rawDesc = "" +
@@ -2606,7 +3173,7 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\x04name\x18\x03 \x01(\tR\x04name\"=\n" +
 	"\tSecretRef\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
-	"\x04name\x18\x02 \x01(\tR\x04name\"\xd7\a\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\"\xe1\b\n" +
 	"\x10LoadBalancerSpec\x12+\n" +
 	"\x04type\x18\x01 \x01(\x0e2\x17.infralb.v1.ServiceTypeR\x04type\x12&\n" +
 	"\x05ports\x18\x02 \x03(\v2\x10.infralb.v1.PortR\x05ports\x12F\n" +
@@ -2624,7 +3191,9 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\x0eadvertise_host\x18\f \x01(\tR\radvertiseHost\x127\n" +
 	"\vvm_backends\x18\r \x01(\v2\x16.infralb.v1.VmBackendsR\n" +
 	"vmBackends\x12D\n" +
-	"\x10ip_family_policy\x18\x0e \x01(\x0e2\x1a.infralb.v1.IpFamilyPolicyR\x0eipFamilyPolicy\x1a;\n" +
+	"\x10ip_family_policy\x18\x0e \x01(\x0e2\x1a.infralb.v1.IpFamilyPolicyR\x0eipFamilyPolicy\x12;\n" +
+	"\x1aclient_ip_affinity_seconds\x18\x0f \x01(\x05R\x17clientIpAffinitySeconds\x123\n" +
+	"\x13allocate_node_ports\x18\x10 \x01(\bH\x00R\x11allocateNodePorts\x88\x01\x01\x1a;\n" +
 	"\rSelectorEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -2633,12 +3202,16 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
 	"\x10AnnotationsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"R\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x16\n" +
+	"\x14_allocate_node_ports\"\x95\x01\n" +
 	"\n" +
 	"VmBackends\x12\x14\n" +
 	"\x05names\x18\x01 \x03(\tR\x05names\x12\x10\n" +
 	"\x03all\x18\x02 \x01(\bR\x03all\x12\x1c\n" +
-	"\tinterface\x18\x03 \x01(\tR\tinterface\"\xce\x01\n" +
+	"\tinterface\x18\x03 \x01(\tR\tinterface\x12 \n" +
+	"\vterminating\x18\x04 \x03(\tR\vterminating\x12\x1f\n" +
+	"\vlast_resort\x18\x05 \x03(\tR\n" +
+	"lastResort\"\xf1\x01\n" +
 	"\x04Port\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x120\n" +
 	"\bprotocol\x18\x02 \x01(\x0e2\x14.infralb.v1.ProtocolR\bprotocol\x12\x12\n" +
@@ -2646,7 +3219,8 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\vtarget_port\x18\x04 \x01(\x05R\n" +
 	"targetPort\x12\x1b\n" +
 	"\tnode_port\x18\x05 \x01(\x05R\bnodePort\x12.\n" +
-	"\x13preferred_node_port\x18\x06 \x01(\x05R\x11preferredNodePort\"\xa1\x04\n" +
+	"\x13preferred_node_port\x18\x06 \x01(\x05R\x11preferredNodePort\x12!\n" +
+	"\fapp_protocol\x18\a \x01(\tR\vappProtocol\"\x8f\x06\n" +
 	"\fLoadBalancer\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.infralb.v1.LoadBalancerRefR\x03ref\x12!\n" +
 	"\fservice_name\x18\x02 \x01(\tR\vserviceName\x12'\n" +
@@ -2660,7 +3234,23 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\aversion\x18\n" +
 	" \x01(\tR\aversion\x12@\n" +
 	"\x11published_address\x18\v \x01(\v2\x13.infralb.v1.AddressR\x10publishedAddress\x12\x19\n" +
-	"\binfra_id\x18\f \x01(\tR\ainfraId\":\n" +
+	"\binfra_id\x18\f \x01(\tR\ainfraId\x12#\n" +
+	"\rsource_ranges\x18\r \x03(\tR\fsourceRanges\x121\n" +
+	"\tingresses\x18\x0e \x03(\v2\x13.infralb.v1.IngressR\tingresses\x12R\n" +
+	"\x0ecluster_labels\x18\x0f \x03(\v2+.infralb.v1.LoadBalancer.ClusterLabelsEntryR\rclusterLabels\x1a@\n" +
+	"\x12ClusterLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"|\n" +
+	"\aIngress\x12\x0e\n" +
+	"\x02ip\x18\x01 \x01(\tR\x02ip\x12\x1a\n" +
+	"\bhostname\x18\x02 \x01(\tR\bhostname\x12\x17\n" +
+	"\aip_mode\x18\x03 \x01(\tR\x06ipMode\x12,\n" +
+	"\x05ports\x18\x04 \x03(\v2\x16.infralb.v1.PortStatusR\x05ports\"h\n" +
+	"\n" +
+	"PortStatus\x12\x12\n" +
+	"\x04port\x18\x01 \x01(\x05R\x04port\x120\n" +
+	"\bprotocol\x18\x02 \x01(\x0e2\x14.infralb.v1.ProtocolR\bprotocol\x12\x14\n" +
+	"\x05error\x18\x03 \x01(\tR\x05error\":\n" +
 	"\fBackendCount\x12\x14\n" +
 	"\x05ready\x18\x01 \x01(\x05R\x05ready\x12\x14\n" +
 	"\x05total\x18\x02 \x01(\x05R\x05total\"2\n" +
@@ -2675,7 +3265,7 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12\x16\n" +
 	"\x06remedy\x18\x03 \x01(\tR\x06remedy\x120\n" +
 	"\bseverity\x18\x04 \x01(\x0e2\x14.infralb.v1.SeverityR\bseverity\x12'\n" +
-	"\x05stage\x18\x05 \x01(\x0e2\x11.infralb.v1.StageR\x05stage\"\x98\x04\n" +
+	"\x05stage\x18\x05 \x01(\x0e2\x11.infralb.v1.StageR\x05stage\"\xb4\x04\n" +
 	"\x19EnsureLoadBalancerRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.infralb.v1.LoadBalancerRefR\x03ref\x120\n" +
 	"\x04spec\x18\x02 \x01(\v2\x1c.infralb.v1.LoadBalancerSpecR\x04spec\x12-\n" +
@@ -2689,7 +3279,8 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\ronly_existing\x18\n" +
 	" \x01(\bR\fonlyExisting\x12!\n" +
 	"\fcreate_token\x18\v \x01(\tR\vcreateToken\x12$\n" +
-	"\x0enot_older_than\x18\f \x03(\tR\fnotOlderThan\"\x88\x02\n" +
+	"\x0enot_older_than\x18\f \x03(\tR\fnotOlderThan\x12\x1a\n" +
+	"\bbackends\x18\r \x01(\bR\bbackends\"\x88\x02\n" +
 	"\fServiceMatch\x12B\n" +
 	"\bselector\x18\x01 \x03(\v2&.infralb.v1.ServiceMatch.SelectorEntryR\bselector\x12<\n" +
 	"\x06labels\x18\x02 \x03(\v2$.infralb.v1.ServiceMatch.LabelsEntryR\x06labels\x1a;\n" +
@@ -2716,12 +3307,13 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\binfra_id\x18\x06 \x01(\tR\ainfraId\x12\x17\n" +
 	"\adry_run\x18\a \x01(\bR\x06dryRun\x12!\n" +
 	"\fsettle_token\x18\b \x01(\tR\vsettleToken\x12!\n" +
-	"\fseen_version\x18\t \x01(\tR\vseenVersion\"\xbe\x01\n" +
+	"\fseen_version\x18\t \x01(\tR\vseenVersion\"\xd8\x01\n" +
 	"\x1aDeleteLoadBalancerResponse\x123\n" +
 	"\aoutcome\x18\x01 \x01(\x0e2\x19.infralb.v1.DeleteOutcomeR\aoutcome\x12/\n" +
 	"\bfindings\x18\x02 \x03(\v2\x13.infralb.v1.FindingR\bfindings\x12:\n" +
 	"\vretry_after\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\n" +
-	"retryAfter\"\xf0\x02\n" +
+	"retryAfter\x12\x18\n" +
+	"\aversion\x18\x04 \x01(\tR\aversion\"\x8c\x03\n" +
 	"\x12GetEndpointRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.infralb.v1.LoadBalancerRefR\x03ref\x12-\n" +
 	"\x04wait\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04wait\x12\x18\n" +
@@ -2730,21 +3322,29 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\fallow_absent\x18\x05 \x01(\bR\vallowAbsent\x12$\n" +
 	"\x0enot_older_than\x18\x06 \x03(\tR\fnotOlderThan\x12<\n" +
 	"\x0fendpoint_in_use\x18\a \x01(\v2\x14.infralb.v1.EndpointR\rendpointInUse\x12\x19\n" +
-	"\binfra_id\x18\b \x01(\tR\ainfraId\"w\n" +
+	"\binfra_id\x18\b \x01(\tR\ainfraId\x12\x1a\n" +
+	"\bbackends\x18\t \x01(\bR\bbackends\"w\n" +
 	"\x13GetEndpointResponse\x12=\n" +
 	"\rload_balancer\x18\x01 \x01(\v2\x18.infralb.v1.LoadBalancerR\floadBalancer\x12!\n" +
 	"\fcreate_token\x18\x02 \x01(\tR\vcreateToken\"E\n" +
 	"\x14WatchEndpointRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.infralb.v1.LoadBalancerRefR\x03ref\"V\n" +
 	"\x15WatchEndpointResponse\x12=\n" +
-	"\rload_balancer\x18\x01 \x01(\v2\x18.infralb.v1.LoadBalancerR\floadBalancer\"\xe1\x01\n" +
+	"\rload_balancer\x18\x01 \x01(\v2\x18.infralb.v1.LoadBalancerR\floadBalancer\"e\n" +
+	"\x18WatchLoadBalancerRequest\x12-\n" +
+	"\x03ref\x18\x01 \x01(\v2\x1b.infralb.v1.LoadBalancerRefR\x03ref\x12\x1a\n" +
+	"\bbackends\x18\x02 \x01(\bR\bbackends\"Z\n" +
+	"\x19WatchLoadBalancerResponse\x12=\n" +
+	"\rload_balancer\x18\x01 \x01(\v2\x18.infralb.v1.LoadBalancerR\floadBalancer\"\x97\x02\n" +
 	"\x18ListLoadBalancersRequest\x12'\n" +
 	"\x05owner\x18\x01 \x01(\v2\x11.infralb.v1.OwnerR\x05owner\x12\x1c\n" +
 	"\tnamespace\x18\x02 \x01(\tR\tnamespace\x12B\n" +
 	"\x11kubeconfig_secret\x18\x03 \x01(\v2\x15.infralb.v1.SecretRefR\x10kubeconfigSecret\x12\x1b\n" +
 	"\tpage_size\x18\x04 \x01(\x05R\bpageSize\x12\x1d\n" +
 	"\n" +
-	"page_token\x18\x05 \x01(\tR\tpageToken\"\x84\x01\n" +
+	"page_token\x18\x05 \x01(\tR\tpageToken\x12\x1a\n" +
+	"\bbackends\x18\x06 \x01(\bR\bbackends\x12\x18\n" +
+	"\aunowned\x18\a \x01(\bR\aunowned\"\x84\x01\n" +
 	"\x19ListLoadBalancersResponse\x12?\n" +
 	"\x0eload_balancers\x18\x01 \x03(\v2\x18.infralb.v1.LoadBalancerR\rloadBalancers\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x91\x02\n" +
@@ -2761,7 +3361,23 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\x05names\x18\x02 \x03(\tR\x05names\x12/\n" +
 	"\bfindings\x18\x03 \x03(\v2\x13.infralb.v1.FindingR\bfindings\x12:\n" +
 	"\vretry_after\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\n" +
-	"retryAfter*\x84\x01\n" +
+	"retryAfter\"H\n" +
+	"\x17CheckCredentialsRequest\x12-\n" +
+	"\x03ref\x18\x01 \x01(\v2\x1b.infralb.v1.LoadBalancerRefR\x03ref\"\x9d\x01\n" +
+	"\x18CheckCredentialsResponse\x12\x1c\n" +
+	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x120\n" +
+	"\amissing\x18\x02 \x03(\v2\x16.infralb.v1.PermissionR\amissing\x12\x12\n" +
+	"\x04user\x18\x03 \x01(\tR\x04user\x12\x1d\n" +
+	"\n" +
+	"api_server\x18\x04 \x01(\tR\tapiServer\"\xbf\x01\n" +
+	"\n" +
+	"Permission\x12\x14\n" +
+	"\x05group\x18\x01 \x01(\tR\x05group\x12\x1a\n" +
+	"\bresource\x18\x02 \x01(\tR\bresource\x12\x14\n" +
+	"\x05verbs\x18\x03 \x03(\tR\x05verbs\x12!\n" +
+	"\fcluster_wide\x18\x04 \x01(\bR\vclusterWide\x120\n" +
+	"\bseverity\x18\x05 \x01(\x0e2\x14.infralb.v1.SeverityR\bseverity\x12\x14\n" +
+	"\x05loses\x18\x06 \x01(\tR\x05loses*\x84\x01\n" +
 	"\vServiceType\x12\x1c\n" +
 	"\x18SERVICE_TYPE_UNSPECIFIED\x10\x00\x12\x1e\n" +
 	"\x1aSERVICE_TYPE_LOAD_BALANCER\x10\x01\x12\x1a\n" +
@@ -2821,14 +3437,16 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\x17DELETE_OUTCOME_DELETING\x10\x02\x12\x19\n" +
 	"\x15DELETE_OUTCOME_ABSENT\x10\x03\x12\x1c\n" +
 	"\x18DELETE_OUTCOME_NOT_OWNED\x10\x04\x12\x1b\n" +
-	"\x17DELETE_OUTCOME_RELEASED\x10\x052\xec\x04\n" +
+	"\x17DELETE_OUTCOME_RELEASED\x10\x052\xb9\x06\n" +
 	"\x13LoadBalancerService\x12h\n" +
 	"\x12EnsureLoadBalancer\x12%.infralb.v1.EnsureLoadBalancerRequest\x1a&.infralb.v1.EnsureLoadBalancerResponse\"\x03\x90\x02\x02\x12h\n" +
 	"\x12DeleteLoadBalancer\x12%.infralb.v1.DeleteLoadBalancerRequest\x1a&.infralb.v1.DeleteLoadBalancerResponse\"\x03\x90\x02\x02\x12S\n" +
 	"\vGetEndpoint\x12\x1e.infralb.v1.GetEndpointRequest\x1a\x1f.infralb.v1.GetEndpointResponse\"\x03\x90\x02\x01\x12[\n" +
-	"\rWatchEndpoint\x12 .infralb.v1.WatchEndpointRequest\x1a!.infralb.v1.WatchEndpointResponse\"\x03\x90\x02\x010\x01\x12e\n" +
+	"\rWatchEndpoint\x12 .infralb.v1.WatchEndpointRequest\x1a!.infralb.v1.WatchEndpointResponse\"\x03\x90\x02\x010\x01\x12g\n" +
+	"\x11WatchLoadBalancer\x12$.infralb.v1.WatchLoadBalancerRequest\x1a%.infralb.v1.WatchLoadBalancerResponse\"\x03\x90\x02\x010\x01\x12e\n" +
 	"\x11ListLoadBalancers\x12$.infralb.v1.ListLoadBalancersRequest\x1a%.infralb.v1.ListLoadBalancersResponse\"\x03\x90\x02\x01\x12h\n" +
-	"\x12PruneLoadBalancers\x12%.infralb.v1.PruneLoadBalancersRequest\x1a&.infralb.v1.PruneLoadBalancersResponse\"\x03\x90\x02\x02B\x94\x01\n" +
+	"\x12PruneLoadBalancers\x12%.infralb.v1.PruneLoadBalancersRequest\x1a&.infralb.v1.PruneLoadBalancersResponse\"\x03\x90\x02\x02\x12b\n" +
+	"\x10CheckCredentials\x12#.infralb.v1.CheckCredentialsRequest\x1a$.infralb.v1.CheckCredentialsResponse\"\x03\x90\x02\x01B\x94\x01\n" +
 	"\x0ecom.infralb.v1B\x11LoadBalancerProtoP\x01Z&infralb.io/go/gen/infralb/v1;infralbv1\xa2\x02\x03IXX\xaa\x02\n" +
 	"Infralb.V1\xca\x02\n" +
 	"Infralb\\V1\xe2\x02\x16Infralb\\V1\\GPBMetadata\xea\x02\vInfralb::V1b\x06proto3"
@@ -2846,7 +3464,7 @@ func file_infralb_v1_load_balancer_proto_rawDescGZIP() []byte {
 }
 
 var file_infralb_v1_load_balancer_proto_enumTypes = make([]protoimpl.EnumInfo, 11)
-var file_infralb_v1_load_balancer_proto_msgTypes = make([]protoimpl.MessageInfo, 29)
+var file_infralb_v1_load_balancer_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
 var file_infralb_v1_load_balancer_proto_goTypes = []any{
 	(ServiceType)(0),                   // 0: infralb.v1.ServiceType
 	(Protocol)(0),                      // 1: infralb.v1.Protocol
@@ -2866,38 +3484,46 @@ var file_infralb_v1_load_balancer_proto_goTypes = []any{
 	(*VmBackends)(nil),                 // 15: infralb.v1.VmBackends
 	(*Port)(nil),                       // 16: infralb.v1.Port
 	(*LoadBalancer)(nil),               // 17: infralb.v1.LoadBalancer
-	(*BackendCount)(nil),               // 18: infralb.v1.BackendCount
-	(*Endpoint)(nil),                   // 19: infralb.v1.Endpoint
-	(*Address)(nil),                    // 20: infralb.v1.Address
-	(*Finding)(nil),                    // 21: infralb.v1.Finding
-	(*EnsureLoadBalancerRequest)(nil),  // 22: infralb.v1.EnsureLoadBalancerRequest
-	(*ServiceMatch)(nil),               // 23: infralb.v1.ServiceMatch
-	(*EnsureLoadBalancerResponse)(nil), // 24: infralb.v1.EnsureLoadBalancerResponse
-	(*DeleteLoadBalancerRequest)(nil),  // 25: infralb.v1.DeleteLoadBalancerRequest
-	(*DeleteLoadBalancerResponse)(nil), // 26: infralb.v1.DeleteLoadBalancerResponse
-	(*GetEndpointRequest)(nil),         // 27: infralb.v1.GetEndpointRequest
-	(*GetEndpointResponse)(nil),        // 28: infralb.v1.GetEndpointResponse
-	(*WatchEndpointRequest)(nil),       // 29: infralb.v1.WatchEndpointRequest
-	(*WatchEndpointResponse)(nil),      // 30: infralb.v1.WatchEndpointResponse
-	(*ListLoadBalancersRequest)(nil),   // 31: infralb.v1.ListLoadBalancersRequest
-	(*ListLoadBalancersResponse)(nil),  // 32: infralb.v1.ListLoadBalancersResponse
-	(*PruneLoadBalancersRequest)(nil),  // 33: infralb.v1.PruneLoadBalancersRequest
-	(*PruneLoadBalancersResponse)(nil), // 34: infralb.v1.PruneLoadBalancersResponse
-	nil,                                // 35: infralb.v1.LoadBalancerSpec.SelectorEntry
-	nil,                                // 36: infralb.v1.LoadBalancerSpec.LabelsEntry
-	nil,                                // 37: infralb.v1.LoadBalancerSpec.AnnotationsEntry
-	nil,                                // 38: infralb.v1.ServiceMatch.SelectorEntry
-	nil,                                // 39: infralb.v1.ServiceMatch.LabelsEntry
-	(*durationpb.Duration)(nil),        // 40: google.protobuf.Duration
+	(*Ingress)(nil),                    // 18: infralb.v1.Ingress
+	(*PortStatus)(nil),                 // 19: infralb.v1.PortStatus
+	(*BackendCount)(nil),               // 20: infralb.v1.BackendCount
+	(*Endpoint)(nil),                   // 21: infralb.v1.Endpoint
+	(*Address)(nil),                    // 22: infralb.v1.Address
+	(*Finding)(nil),                    // 23: infralb.v1.Finding
+	(*EnsureLoadBalancerRequest)(nil),  // 24: infralb.v1.EnsureLoadBalancerRequest
+	(*ServiceMatch)(nil),               // 25: infralb.v1.ServiceMatch
+	(*EnsureLoadBalancerResponse)(nil), // 26: infralb.v1.EnsureLoadBalancerResponse
+	(*DeleteLoadBalancerRequest)(nil),  // 27: infralb.v1.DeleteLoadBalancerRequest
+	(*DeleteLoadBalancerResponse)(nil), // 28: infralb.v1.DeleteLoadBalancerResponse
+	(*GetEndpointRequest)(nil),         // 29: infralb.v1.GetEndpointRequest
+	(*GetEndpointResponse)(nil),        // 30: infralb.v1.GetEndpointResponse
+	(*WatchEndpointRequest)(nil),       // 31: infralb.v1.WatchEndpointRequest
+	(*WatchEndpointResponse)(nil),      // 32: infralb.v1.WatchEndpointResponse
+	(*WatchLoadBalancerRequest)(nil),   // 33: infralb.v1.WatchLoadBalancerRequest
+	(*WatchLoadBalancerResponse)(nil),  // 34: infralb.v1.WatchLoadBalancerResponse
+	(*ListLoadBalancersRequest)(nil),   // 35: infralb.v1.ListLoadBalancersRequest
+	(*ListLoadBalancersResponse)(nil),  // 36: infralb.v1.ListLoadBalancersResponse
+	(*PruneLoadBalancersRequest)(nil),  // 37: infralb.v1.PruneLoadBalancersRequest
+	(*PruneLoadBalancersResponse)(nil), // 38: infralb.v1.PruneLoadBalancersResponse
+	(*CheckCredentialsRequest)(nil),    // 39: infralb.v1.CheckCredentialsRequest
+	(*CheckCredentialsResponse)(nil),   // 40: infralb.v1.CheckCredentialsResponse
+	(*Permission)(nil),                 // 41: infralb.v1.Permission
+	nil,                                // 42: infralb.v1.LoadBalancerSpec.SelectorEntry
+	nil,                                // 43: infralb.v1.LoadBalancerSpec.LabelsEntry
+	nil,                                // 44: infralb.v1.LoadBalancerSpec.AnnotationsEntry
+	nil,                                // 45: infralb.v1.LoadBalancer.ClusterLabelsEntry
+	nil,                                // 46: infralb.v1.ServiceMatch.SelectorEntry
+	nil,                                // 47: infralb.v1.ServiceMatch.LabelsEntry
+	(*durationpb.Duration)(nil),        // 48: google.protobuf.Duration
 }
 var file_infralb_v1_load_balancer_proto_depIdxs = []int32{
 	12, // 0: infralb.v1.LoadBalancerRef.owner:type_name -> infralb.v1.Owner
 	13, // 1: infralb.v1.LoadBalancerRef.kubeconfig_secret:type_name -> infralb.v1.SecretRef
 	0,  // 2: infralb.v1.LoadBalancerSpec.type:type_name -> infralb.v1.ServiceType
 	16, // 3: infralb.v1.LoadBalancerSpec.ports:type_name -> infralb.v1.Port
-	35, // 4: infralb.v1.LoadBalancerSpec.selector:type_name -> infralb.v1.LoadBalancerSpec.SelectorEntry
-	36, // 5: infralb.v1.LoadBalancerSpec.labels:type_name -> infralb.v1.LoadBalancerSpec.LabelsEntry
-	37, // 6: infralb.v1.LoadBalancerSpec.annotations:type_name -> infralb.v1.LoadBalancerSpec.AnnotationsEntry
+	42, // 4: infralb.v1.LoadBalancerSpec.selector:type_name -> infralb.v1.LoadBalancerSpec.SelectorEntry
+	43, // 5: infralb.v1.LoadBalancerSpec.labels:type_name -> infralb.v1.LoadBalancerSpec.LabelsEntry
+	44, // 6: infralb.v1.LoadBalancerSpec.annotations:type_name -> infralb.v1.LoadBalancerSpec.AnnotationsEntry
 	2,  // 7: infralb.v1.LoadBalancerSpec.external_traffic_policy:type_name -> infralb.v1.TrafficPolicy
 	3,  // 8: infralb.v1.LoadBalancerSpec.ip_families:type_name -> infralb.v1.IpFamily
 	15, // 9: infralb.v1.LoadBalancerSpec.vm_backends:type_name -> infralb.v1.VmBackends
@@ -2905,66 +3531,79 @@ var file_infralb_v1_load_balancer_proto_depIdxs = []int32{
 	1,  // 11: infralb.v1.Port.protocol:type_name -> infralb.v1.Protocol
 	11, // 12: infralb.v1.LoadBalancer.ref:type_name -> infralb.v1.LoadBalancerRef
 	5,  // 13: infralb.v1.LoadBalancer.state:type_name -> infralb.v1.State
-	19, // 14: infralb.v1.LoadBalancer.endpoint:type_name -> infralb.v1.Endpoint
-	20, // 15: infralb.v1.LoadBalancer.addresses:type_name -> infralb.v1.Address
+	21, // 14: infralb.v1.LoadBalancer.endpoint:type_name -> infralb.v1.Endpoint
+	22, // 15: infralb.v1.LoadBalancer.addresses:type_name -> infralb.v1.Address
 	16, // 16: infralb.v1.LoadBalancer.ports:type_name -> infralb.v1.Port
-	21, // 17: infralb.v1.LoadBalancer.findings:type_name -> infralb.v1.Finding
+	23, // 17: infralb.v1.LoadBalancer.findings:type_name -> infralb.v1.Finding
 	0,  // 18: infralb.v1.LoadBalancer.type:type_name -> infralb.v1.ServiceType
-	18, // 19: infralb.v1.LoadBalancer.backends:type_name -> infralb.v1.BackendCount
-	20, // 20: infralb.v1.LoadBalancer.published_address:type_name -> infralb.v1.Address
-	6,  // 21: infralb.v1.Address.kind:type_name -> infralb.v1.AddressKind
-	19, // 22: infralb.v1.Address.endpoint:type_name -> infralb.v1.Endpoint
-	7,  // 23: infralb.v1.Finding.severity:type_name -> infralb.v1.Severity
-	8,  // 24: infralb.v1.Finding.stage:type_name -> infralb.v1.Stage
-	11, // 25: infralb.v1.EnsureLoadBalancerRequest.ref:type_name -> infralb.v1.LoadBalancerRef
-	14, // 26: infralb.v1.EnsureLoadBalancerRequest.spec:type_name -> infralb.v1.LoadBalancerSpec
-	40, // 27: infralb.v1.EnsureLoadBalancerRequest.wait:type_name -> google.protobuf.Duration
-	20, // 28: infralb.v1.EnsureLoadBalancerRequest.published_address:type_name -> infralb.v1.Address
-	23, // 29: infralb.v1.EnsureLoadBalancerRequest.adopt_if:type_name -> infralb.v1.ServiceMatch
-	19, // 30: infralb.v1.EnsureLoadBalancerRequest.endpoint_in_use:type_name -> infralb.v1.Endpoint
-	38, // 31: infralb.v1.ServiceMatch.selector:type_name -> infralb.v1.ServiceMatch.SelectorEntry
-	39, // 32: infralb.v1.ServiceMatch.labels:type_name -> infralb.v1.ServiceMatch.LabelsEntry
-	17, // 33: infralb.v1.EnsureLoadBalancerResponse.load_balancer:type_name -> infralb.v1.LoadBalancer
-	9,  // 34: infralb.v1.EnsureLoadBalancerResponse.outcome:type_name -> infralb.v1.EnsureOutcome
-	40, // 35: infralb.v1.EnsureLoadBalancerResponse.retry_after:type_name -> google.protobuf.Duration
-	11, // 36: infralb.v1.DeleteLoadBalancerRequest.ref:type_name -> infralb.v1.LoadBalancerRef
-	40, // 37: infralb.v1.DeleteLoadBalancerRequest.wait:type_name -> google.protobuf.Duration
-	23, // 38: infralb.v1.DeleteLoadBalancerRequest.adopt_if:type_name -> infralb.v1.ServiceMatch
-	10, // 39: infralb.v1.DeleteLoadBalancerResponse.outcome:type_name -> infralb.v1.DeleteOutcome
-	21, // 40: infralb.v1.DeleteLoadBalancerResponse.findings:type_name -> infralb.v1.Finding
-	40, // 41: infralb.v1.DeleteLoadBalancerResponse.retry_after:type_name -> google.protobuf.Duration
-	11, // 42: infralb.v1.GetEndpointRequest.ref:type_name -> infralb.v1.LoadBalancerRef
-	40, // 43: infralb.v1.GetEndpointRequest.wait:type_name -> google.protobuf.Duration
-	20, // 44: infralb.v1.GetEndpointRequest.published_address:type_name -> infralb.v1.Address
-	19, // 45: infralb.v1.GetEndpointRequest.endpoint_in_use:type_name -> infralb.v1.Endpoint
-	17, // 46: infralb.v1.GetEndpointResponse.load_balancer:type_name -> infralb.v1.LoadBalancer
-	11, // 47: infralb.v1.WatchEndpointRequest.ref:type_name -> infralb.v1.LoadBalancerRef
-	17, // 48: infralb.v1.WatchEndpointResponse.load_balancer:type_name -> infralb.v1.LoadBalancer
-	12, // 49: infralb.v1.ListLoadBalancersRequest.owner:type_name -> infralb.v1.Owner
-	13, // 50: infralb.v1.ListLoadBalancersRequest.kubeconfig_secret:type_name -> infralb.v1.SecretRef
-	17, // 51: infralb.v1.ListLoadBalancersResponse.load_balancers:type_name -> infralb.v1.LoadBalancer
-	12, // 52: infralb.v1.PruneLoadBalancersRequest.owner:type_name -> infralb.v1.Owner
-	13, // 53: infralb.v1.PruneLoadBalancersRequest.kubeconfig_secret:type_name -> infralb.v1.SecretRef
-	10, // 54: infralb.v1.PruneLoadBalancersResponse.outcome:type_name -> infralb.v1.DeleteOutcome
-	21, // 55: infralb.v1.PruneLoadBalancersResponse.findings:type_name -> infralb.v1.Finding
-	40, // 56: infralb.v1.PruneLoadBalancersResponse.retry_after:type_name -> google.protobuf.Duration
-	22, // 57: infralb.v1.LoadBalancerService.EnsureLoadBalancer:input_type -> infralb.v1.EnsureLoadBalancerRequest
-	25, // 58: infralb.v1.LoadBalancerService.DeleteLoadBalancer:input_type -> infralb.v1.DeleteLoadBalancerRequest
-	27, // 59: infralb.v1.LoadBalancerService.GetEndpoint:input_type -> infralb.v1.GetEndpointRequest
-	29, // 60: infralb.v1.LoadBalancerService.WatchEndpoint:input_type -> infralb.v1.WatchEndpointRequest
-	31, // 61: infralb.v1.LoadBalancerService.ListLoadBalancers:input_type -> infralb.v1.ListLoadBalancersRequest
-	33, // 62: infralb.v1.LoadBalancerService.PruneLoadBalancers:input_type -> infralb.v1.PruneLoadBalancersRequest
-	24, // 63: infralb.v1.LoadBalancerService.EnsureLoadBalancer:output_type -> infralb.v1.EnsureLoadBalancerResponse
-	26, // 64: infralb.v1.LoadBalancerService.DeleteLoadBalancer:output_type -> infralb.v1.DeleteLoadBalancerResponse
-	28, // 65: infralb.v1.LoadBalancerService.GetEndpoint:output_type -> infralb.v1.GetEndpointResponse
-	30, // 66: infralb.v1.LoadBalancerService.WatchEndpoint:output_type -> infralb.v1.WatchEndpointResponse
-	32, // 67: infralb.v1.LoadBalancerService.ListLoadBalancers:output_type -> infralb.v1.ListLoadBalancersResponse
-	34, // 68: infralb.v1.LoadBalancerService.PruneLoadBalancers:output_type -> infralb.v1.PruneLoadBalancersResponse
-	63, // [63:69] is the sub-list for method output_type
-	57, // [57:63] is the sub-list for method input_type
-	57, // [57:57] is the sub-list for extension type_name
-	57, // [57:57] is the sub-list for extension extendee
-	0,  // [0:57] is the sub-list for field type_name
+	20, // 19: infralb.v1.LoadBalancer.backends:type_name -> infralb.v1.BackendCount
+	22, // 20: infralb.v1.LoadBalancer.published_address:type_name -> infralb.v1.Address
+	18, // 21: infralb.v1.LoadBalancer.ingresses:type_name -> infralb.v1.Ingress
+	45, // 22: infralb.v1.LoadBalancer.cluster_labels:type_name -> infralb.v1.LoadBalancer.ClusterLabelsEntry
+	19, // 23: infralb.v1.Ingress.ports:type_name -> infralb.v1.PortStatus
+	1,  // 24: infralb.v1.PortStatus.protocol:type_name -> infralb.v1.Protocol
+	6,  // 25: infralb.v1.Address.kind:type_name -> infralb.v1.AddressKind
+	21, // 26: infralb.v1.Address.endpoint:type_name -> infralb.v1.Endpoint
+	7,  // 27: infralb.v1.Finding.severity:type_name -> infralb.v1.Severity
+	8,  // 28: infralb.v1.Finding.stage:type_name -> infralb.v1.Stage
+	11, // 29: infralb.v1.EnsureLoadBalancerRequest.ref:type_name -> infralb.v1.LoadBalancerRef
+	14, // 30: infralb.v1.EnsureLoadBalancerRequest.spec:type_name -> infralb.v1.LoadBalancerSpec
+	48, // 31: infralb.v1.EnsureLoadBalancerRequest.wait:type_name -> google.protobuf.Duration
+	22, // 32: infralb.v1.EnsureLoadBalancerRequest.published_address:type_name -> infralb.v1.Address
+	25, // 33: infralb.v1.EnsureLoadBalancerRequest.adopt_if:type_name -> infralb.v1.ServiceMatch
+	21, // 34: infralb.v1.EnsureLoadBalancerRequest.endpoint_in_use:type_name -> infralb.v1.Endpoint
+	46, // 35: infralb.v1.ServiceMatch.selector:type_name -> infralb.v1.ServiceMatch.SelectorEntry
+	47, // 36: infralb.v1.ServiceMatch.labels:type_name -> infralb.v1.ServiceMatch.LabelsEntry
+	17, // 37: infralb.v1.EnsureLoadBalancerResponse.load_balancer:type_name -> infralb.v1.LoadBalancer
+	9,  // 38: infralb.v1.EnsureLoadBalancerResponse.outcome:type_name -> infralb.v1.EnsureOutcome
+	48, // 39: infralb.v1.EnsureLoadBalancerResponse.retry_after:type_name -> google.protobuf.Duration
+	11, // 40: infralb.v1.DeleteLoadBalancerRequest.ref:type_name -> infralb.v1.LoadBalancerRef
+	48, // 41: infralb.v1.DeleteLoadBalancerRequest.wait:type_name -> google.protobuf.Duration
+	25, // 42: infralb.v1.DeleteLoadBalancerRequest.adopt_if:type_name -> infralb.v1.ServiceMatch
+	10, // 43: infralb.v1.DeleteLoadBalancerResponse.outcome:type_name -> infralb.v1.DeleteOutcome
+	23, // 44: infralb.v1.DeleteLoadBalancerResponse.findings:type_name -> infralb.v1.Finding
+	48, // 45: infralb.v1.DeleteLoadBalancerResponse.retry_after:type_name -> google.protobuf.Duration
+	11, // 46: infralb.v1.GetEndpointRequest.ref:type_name -> infralb.v1.LoadBalancerRef
+	48, // 47: infralb.v1.GetEndpointRequest.wait:type_name -> google.protobuf.Duration
+	22, // 48: infralb.v1.GetEndpointRequest.published_address:type_name -> infralb.v1.Address
+	21, // 49: infralb.v1.GetEndpointRequest.endpoint_in_use:type_name -> infralb.v1.Endpoint
+	17, // 50: infralb.v1.GetEndpointResponse.load_balancer:type_name -> infralb.v1.LoadBalancer
+	11, // 51: infralb.v1.WatchEndpointRequest.ref:type_name -> infralb.v1.LoadBalancerRef
+	17, // 52: infralb.v1.WatchEndpointResponse.load_balancer:type_name -> infralb.v1.LoadBalancer
+	11, // 53: infralb.v1.WatchLoadBalancerRequest.ref:type_name -> infralb.v1.LoadBalancerRef
+	17, // 54: infralb.v1.WatchLoadBalancerResponse.load_balancer:type_name -> infralb.v1.LoadBalancer
+	12, // 55: infralb.v1.ListLoadBalancersRequest.owner:type_name -> infralb.v1.Owner
+	13, // 56: infralb.v1.ListLoadBalancersRequest.kubeconfig_secret:type_name -> infralb.v1.SecretRef
+	17, // 57: infralb.v1.ListLoadBalancersResponse.load_balancers:type_name -> infralb.v1.LoadBalancer
+	12, // 58: infralb.v1.PruneLoadBalancersRequest.owner:type_name -> infralb.v1.Owner
+	13, // 59: infralb.v1.PruneLoadBalancersRequest.kubeconfig_secret:type_name -> infralb.v1.SecretRef
+	10, // 60: infralb.v1.PruneLoadBalancersResponse.outcome:type_name -> infralb.v1.DeleteOutcome
+	23, // 61: infralb.v1.PruneLoadBalancersResponse.findings:type_name -> infralb.v1.Finding
+	48, // 62: infralb.v1.PruneLoadBalancersResponse.retry_after:type_name -> google.protobuf.Duration
+	11, // 63: infralb.v1.CheckCredentialsRequest.ref:type_name -> infralb.v1.LoadBalancerRef
+	41, // 64: infralb.v1.CheckCredentialsResponse.missing:type_name -> infralb.v1.Permission
+	7,  // 65: infralb.v1.Permission.severity:type_name -> infralb.v1.Severity
+	24, // 66: infralb.v1.LoadBalancerService.EnsureLoadBalancer:input_type -> infralb.v1.EnsureLoadBalancerRequest
+	27, // 67: infralb.v1.LoadBalancerService.DeleteLoadBalancer:input_type -> infralb.v1.DeleteLoadBalancerRequest
+	29, // 68: infralb.v1.LoadBalancerService.GetEndpoint:input_type -> infralb.v1.GetEndpointRequest
+	31, // 69: infralb.v1.LoadBalancerService.WatchEndpoint:input_type -> infralb.v1.WatchEndpointRequest
+	33, // 70: infralb.v1.LoadBalancerService.WatchLoadBalancer:input_type -> infralb.v1.WatchLoadBalancerRequest
+	35, // 71: infralb.v1.LoadBalancerService.ListLoadBalancers:input_type -> infralb.v1.ListLoadBalancersRequest
+	37, // 72: infralb.v1.LoadBalancerService.PruneLoadBalancers:input_type -> infralb.v1.PruneLoadBalancersRequest
+	39, // 73: infralb.v1.LoadBalancerService.CheckCredentials:input_type -> infralb.v1.CheckCredentialsRequest
+	26, // 74: infralb.v1.LoadBalancerService.EnsureLoadBalancer:output_type -> infralb.v1.EnsureLoadBalancerResponse
+	28, // 75: infralb.v1.LoadBalancerService.DeleteLoadBalancer:output_type -> infralb.v1.DeleteLoadBalancerResponse
+	30, // 76: infralb.v1.LoadBalancerService.GetEndpoint:output_type -> infralb.v1.GetEndpointResponse
+	32, // 77: infralb.v1.LoadBalancerService.WatchEndpoint:output_type -> infralb.v1.WatchEndpointResponse
+	34, // 78: infralb.v1.LoadBalancerService.WatchLoadBalancer:output_type -> infralb.v1.WatchLoadBalancerResponse
+	36, // 79: infralb.v1.LoadBalancerService.ListLoadBalancers:output_type -> infralb.v1.ListLoadBalancersResponse
+	38, // 80: infralb.v1.LoadBalancerService.PruneLoadBalancers:output_type -> infralb.v1.PruneLoadBalancersResponse
+	40, // 81: infralb.v1.LoadBalancerService.CheckCredentials:output_type -> infralb.v1.CheckCredentialsResponse
+	74, // [74:82] is the sub-list for method output_type
+	66, // [66:74] is the sub-list for method input_type
+	66, // [66:66] is the sub-list for extension type_name
+	66, // [66:66] is the sub-list for extension extendee
+	0,  // [0:66] is the sub-list for field type_name
 }
 
 func init() { file_infralb_v1_load_balancer_proto_init() }
@@ -2972,13 +3611,14 @@ func file_infralb_v1_load_balancer_proto_init() {
 	if File_infralb_v1_load_balancer_proto != nil {
 		return
 	}
+	file_infralb_v1_load_balancer_proto_msgTypes[3].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_infralb_v1_load_balancer_proto_rawDesc), len(file_infralb_v1_load_balancer_proto_rawDesc)),
 			NumEnums:      11,
-			NumMessages:   29,
+			NumMessages:   37,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -23,8 +23,10 @@ const (
 	LoadBalancerService_DeleteLoadBalancer_FullMethodName = "/infralb.v1.LoadBalancerService/DeleteLoadBalancer"
 	LoadBalancerService_GetEndpoint_FullMethodName        = "/infralb.v1.LoadBalancerService/GetEndpoint"
 	LoadBalancerService_WatchEndpoint_FullMethodName      = "/infralb.v1.LoadBalancerService/WatchEndpoint"
+	LoadBalancerService_WatchLoadBalancer_FullMethodName  = "/infralb.v1.LoadBalancerService/WatchLoadBalancer"
 	LoadBalancerService_ListLoadBalancers_FullMethodName  = "/infralb.v1.LoadBalancerService/ListLoadBalancers"
 	LoadBalancerService_PruneLoadBalancers_FullMethodName = "/infralb.v1.LoadBalancerService/PruneLoadBalancers"
+	LoadBalancerService_CheckCredentials_FullMethodName   = "/infralb.v1.LoadBalancerService/CheckCredentials"
 )
 
 // LoadBalancerServiceClient is the client API for LoadBalancerService service.
@@ -50,10 +52,14 @@ type LoadBalancerServiceClient interface {
 	// A slow reader skips to the newest. Ends with UNAVAILABLE when the server can no
 	// longer follow it, or the credentials change.
 	WatchEndpoint(ctx context.Context, in *WatchEndpointRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchEndpointResponse], error)
+	// As WatchEndpoint, and can follow the backends too.
+	WatchLoadBalancer(ctx context.Context, in *WatchLoadBalancerRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchLoadBalancerResponse], error)
 	// Lists the load balancers that infralb manages on one infra cluster.
 	ListLoadBalancers(ctx context.Context, in *ListLoadBalancersRequest, opts ...grpc.CallOption) (*ListLoadBalancersResponse, error)
 	// Deletes all of one owner's load balancers on one infra cluster.
 	PruneLoadBalancers(ctx context.Context, in *PruneLoadBalancersRequest, opts ...grpc.CallOption) (*PruneLoadBalancersResponse, error)
+	// Tries the credentials on the infra cluster, and says which permissions they lack.
+	CheckCredentials(ctx context.Context, in *CheckCredentialsRequest, opts ...grpc.CallOption) (*CheckCredentialsResponse, error)
 }
 
 type loadBalancerServiceClient struct {
@@ -113,6 +119,25 @@ func (c *loadBalancerServiceClient) WatchEndpoint(ctx context.Context, in *Watch
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type LoadBalancerService_WatchEndpointClient = grpc.ServerStreamingClient[WatchEndpointResponse]
 
+func (c *loadBalancerServiceClient) WatchLoadBalancer(ctx context.Context, in *WatchLoadBalancerRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchLoadBalancerResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &LoadBalancerService_ServiceDesc.Streams[1], LoadBalancerService_WatchLoadBalancer_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[WatchLoadBalancerRequest, WatchLoadBalancerResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type LoadBalancerService_WatchLoadBalancerClient = grpc.ServerStreamingClient[WatchLoadBalancerResponse]
+
 func (c *loadBalancerServiceClient) ListLoadBalancers(ctx context.Context, in *ListLoadBalancersRequest, opts ...grpc.CallOption) (*ListLoadBalancersResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ListLoadBalancersResponse)
@@ -127,6 +152,16 @@ func (c *loadBalancerServiceClient) PruneLoadBalancers(ctx context.Context, in *
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(PruneLoadBalancersResponse)
 	err := c.cc.Invoke(ctx, LoadBalancerService_PruneLoadBalancers_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *loadBalancerServiceClient) CheckCredentials(ctx context.Context, in *CheckCredentialsRequest, opts ...grpc.CallOption) (*CheckCredentialsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CheckCredentialsResponse)
+	err := c.cc.Invoke(ctx, LoadBalancerService_CheckCredentials_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -156,10 +191,14 @@ type LoadBalancerServiceServer interface {
 	// A slow reader skips to the newest. Ends with UNAVAILABLE when the server can no
 	// longer follow it, or the credentials change.
 	WatchEndpoint(*WatchEndpointRequest, grpc.ServerStreamingServer[WatchEndpointResponse]) error
+	// As WatchEndpoint, and can follow the backends too.
+	WatchLoadBalancer(*WatchLoadBalancerRequest, grpc.ServerStreamingServer[WatchLoadBalancerResponse]) error
 	// Lists the load balancers that infralb manages on one infra cluster.
 	ListLoadBalancers(context.Context, *ListLoadBalancersRequest) (*ListLoadBalancersResponse, error)
 	// Deletes all of one owner's load balancers on one infra cluster.
 	PruneLoadBalancers(context.Context, *PruneLoadBalancersRequest) (*PruneLoadBalancersResponse, error)
+	// Tries the credentials on the infra cluster, and says which permissions they lack.
+	CheckCredentials(context.Context, *CheckCredentialsRequest) (*CheckCredentialsResponse, error)
 	mustEmbedUnimplementedLoadBalancerServiceServer()
 }
 
@@ -182,11 +221,17 @@ func (UnimplementedLoadBalancerServiceServer) GetEndpoint(context.Context, *GetE
 func (UnimplementedLoadBalancerServiceServer) WatchEndpoint(*WatchEndpointRequest, grpc.ServerStreamingServer[WatchEndpointResponse]) error {
 	return status.Error(codes.Unimplemented, "method WatchEndpoint not implemented")
 }
+func (UnimplementedLoadBalancerServiceServer) WatchLoadBalancer(*WatchLoadBalancerRequest, grpc.ServerStreamingServer[WatchLoadBalancerResponse]) error {
+	return status.Error(codes.Unimplemented, "method WatchLoadBalancer not implemented")
+}
 func (UnimplementedLoadBalancerServiceServer) ListLoadBalancers(context.Context, *ListLoadBalancersRequest) (*ListLoadBalancersResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListLoadBalancers not implemented")
 }
 func (UnimplementedLoadBalancerServiceServer) PruneLoadBalancers(context.Context, *PruneLoadBalancersRequest) (*PruneLoadBalancersResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method PruneLoadBalancers not implemented")
+}
+func (UnimplementedLoadBalancerServiceServer) CheckCredentials(context.Context, *CheckCredentialsRequest) (*CheckCredentialsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CheckCredentials not implemented")
 }
 func (UnimplementedLoadBalancerServiceServer) mustEmbedUnimplementedLoadBalancerServiceServer() {}
 func (UnimplementedLoadBalancerServiceServer) testEmbeddedByValue()                             {}
@@ -274,6 +319,17 @@ func _LoadBalancerService_WatchEndpoint_Handler(srv interface{}, stream grpc.Ser
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type LoadBalancerService_WatchEndpointServer = grpc.ServerStreamingServer[WatchEndpointResponse]
 
+func _LoadBalancerService_WatchLoadBalancer_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(WatchLoadBalancerRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(LoadBalancerServiceServer).WatchLoadBalancer(m, &grpc.GenericServerStream[WatchLoadBalancerRequest, WatchLoadBalancerResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type LoadBalancerService_WatchLoadBalancerServer = grpc.ServerStreamingServer[WatchLoadBalancerResponse]
+
 func _LoadBalancerService_ListLoadBalancers_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ListLoadBalancersRequest)
 	if err := dec(in); err != nil {
@@ -310,6 +366,24 @@ func _LoadBalancerService_PruneLoadBalancers_Handler(srv interface{}, ctx contex
 	return interceptor(ctx, in, info, handler)
 }
 
+func _LoadBalancerService_CheckCredentials_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CheckCredentialsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LoadBalancerServiceServer).CheckCredentials(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: LoadBalancerService_CheckCredentials_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LoadBalancerServiceServer).CheckCredentials(ctx, req.(*CheckCredentialsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // LoadBalancerService_ServiceDesc is the grpc.ServiceDesc for LoadBalancerService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -337,11 +411,20 @@ var LoadBalancerService_ServiceDesc = grpc.ServiceDesc{
 			MethodName: "PruneLoadBalancers",
 			Handler:    _LoadBalancerService_PruneLoadBalancers_Handler,
 		},
+		{
+			MethodName: "CheckCredentials",
+			Handler:    _LoadBalancerService_CheckCredentials_Handler,
+		},
 	},
 	Streams: []grpc.StreamDesc{
 		{
 			StreamName:    "WatchEndpoint",
 			Handler:       _LoadBalancerService_WatchEndpoint_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "WatchLoadBalancer",
+			Handler:       _LoadBalancerService_WatchLoadBalancer_Handler,
 			ServerStreams: true,
 		},
 	},
