@@ -225,7 +225,9 @@ impl Call {
         let cluster = &self.session.cluster;
         let mode = Mode::of(self.request.dry_run);
         let unchanged = Done { service: Some(current.clone()), ..Done::default() };
-        let fields = BuildHasherDefault::<DefaultHasher>::default().hash_one(&patch.changed);
+        // The steps of a recovery change the same fields, and differ in the address that they ask for.
+        let fields = BuildHasherDefault::<DefaultHasher>::default()
+            .hash_one((&patch.changed, &next.spec.load_balancer_ip));
         let write = Write { request: self.hash, fields };
         if let Some(backoff) = self.backoff(place, write) {
             return Ok(Done { retry_after: Some(backoff), ..unchanged });

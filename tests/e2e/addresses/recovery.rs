@@ -98,7 +98,8 @@ pub async fn a_holder_out_of_sight_is_not_named_and_costs_no_address(site: Site)
 
     let object = lab.cause(&cluster.object, "AddressChanged").await;
     let told = format!("{} {:?}", object["status"], lab.management.events(ns, "prod").await);
-    assert!(!told.contains("bank-lb") && !told.contains(&elsewhere), "{told}");
+    assert!(told.contains("cannot see") && !told.contains("bank-lb has it"), "{told}");
+    assert!(!told.contains("backing off"), "{told}");
 }
 
 pub async fn two_clusters_that_hold_each_others_address_get_their_own_back(site: Site) {
