@@ -1,5 +1,7 @@
 //! Says whether a change would make a load balancer implementation take an ingress away.
 
+use std::collections::BTreeMap;
+
 use super::{
     pools::{self, Pool},
     provider::selection::{self, Allocator, SELECTORS, Selects},
@@ -7,7 +9,8 @@ use super::{
     undo,
 };
 use crate::model::{
-    AddressKind, Ensure, IpFamily, IpFamilyPolicy, ServiceType, same_host, text::quote,
+    AddressKind, Ensure, IpFamily, IpFamilyPolicy, ServiceType, same_host,
+    text::{quote, some_of},
 };
 
 /// The ingress hosts of one Service that must stay.
@@ -151,8 +154,14 @@ impl<'a> Guard<'a> {
         };
         let mut own = pools.iter().filter(|pool| self.hosts.iter().any(|host| pool.contains(host)));
         let pool = own.find(|pool| pool.admits(self.service) && !pool.admits(next))?;
+        let labels = [&self.service.meta.labels, &next.meta.labels];
+        let mut changed: Vec<_> = labels.into_iter().flat_map(BTreeMap::keys).cloned().collect();
+        changed.retain(|key| labels[0].get(key) != labels[1].get(key));
+        changed.sort();
+        changed.dedup();
         Some(format!(
-            "its labels would no longer match the address pool {}",
+            "with the change to {}, its labels would no longer match the address pool {}",
+            some_of(&changed),
             quote(&pool.metadata.name)
         ))
     }
