@@ -1,7 +1,8 @@
 //! One caller's access to one infra cluster: what it may reach, and what it is shown.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
+use regex_lite::Regex;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
@@ -18,6 +19,10 @@ use crate::{
         match_endpoint, name, text,
     },
 };
+
+/// Where MetalLB names the Services that have an address. They may be a borrower's neighbours'.
+static HOLDERS: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"in use by [a-z0-9,/-]+").expect("it is valid"));
 
 #[derive(Clone)]
 pub struct Session {
@@ -121,6 +126,12 @@ impl Session {
             seen.holder = Box::pin(self.holder(service, address)).await;
         }
         let mut balancer = describe::describe(service, &seen, published);
+        if self.is_borrowed() {
+            for finding in &mut balancer.findings {
+                finding.message =
+                    HOLDERS.replace_all(&finding.message, "in use by another Service").into();
+            }
+        }
         if let Some(owner) = &balancer.owner {
             let imposed = self.registry.settings.policy.imposed(owner);
             balancer.findings.extend(policy::deferred(service, &imposed));

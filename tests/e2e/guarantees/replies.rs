@@ -102,3 +102,19 @@ async fn a_finding_says_how_bad_it_is_and_at_which_link() {
     let findings = lab.delete("lb", |_| ()).await.findings;
     assert_eq!(grade(&findings, "FINALIZER_PENDING").1, Stage::Service);
 }
+
+#[tokio::test]
+async fn borrowed_credentials_do_not_show_whom_the_provider_names_as_the_holder() {
+    let lab = Lab::on(&INFRA, &INFRA, "holder-hidden", "").await;
+    let mut request = lab.request("lb");
+    target(&mut request).kubeconfig_secret = None;
+    lab.rpc.clone().ensure_load_balancer(request.clone()).await.unwrap();
+    let refusal = "can't change sharing key, address also in use by bank/prod-lb,bank/web";
+    lab.infra.report(&lab.service("lb"), "Warning", "AllocationFailed", refusal).await;
+
+    let watch = v1::WatchEndpointRequest { r#ref: request.r#ref };
+    let mut borrowed = Watch(lab.rpc.clone().watch_endpoint(watch).await.unwrap().into_inner());
+    let finding = borrowed.finding("PROVIDER_ERROR", "in use by another Service").await;
+    assert!(!finding.message.contains("bank"), "{finding:?}");
+    lab.watch("lb").await.finding("PROVIDER_ERROR", "bank/prod-lb").await;
+}
