@@ -141,6 +141,7 @@ fn locate(pass: &Pass, intent: &Intent) -> Step<Placement> {
         // Known before the first Ensure, so that not even that one can drop it.
         placement.published = subject.published(&found);
         placement.service = found.service_name;
+        placement.infra = found.infra_id;
     }
     Ok(placement)
 }
