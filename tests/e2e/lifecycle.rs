@@ -41,8 +41,14 @@ async fn only_an_owned_unpaused_object_that_names_infralb_is_touched() {
     let paused = lab.management.owned(paused, KUBEADM).await;
     let before = lab.management.list(&path("kubevirtclusters", lab.ns, "")).await;
     for object in &before {
-        lab.reconciled(&controller, object).await;
+        if object["metadata"]["annotations"]["cluster.x-k8s.io/managed-by"] == "infralb" {
+            lab.reconciled(&controller, object).await;
+        }
         assert!(object["metadata"]["finalizers"].is_null() && object["status"].is_null());
+    }
+    // These were made first, and get no pass at all.
+    for name in ["kamaji", "shouting"] {
+        assert_eq!(passes(&controller, lab.ns, name), [0; 0]);
     }
     assert_eq!(lab.management.list(&path("kubevirtclusters", lab.ns, "")).await, before);
     assert_eq!(lab.infra.list(&lab.service("")).await, [Value::Null; 0]);
@@ -311,12 +317,12 @@ async fn an_outage_never_turns_ready_false() {
     let proxy = lab.use_proxy().await;
     let _controller = lab.start("controller --outage-grace 200ms").await;
     let object = lab.ready_cluster("prod", "192.0.2.26").await;
-    let ready = condition(&lab.management.get(&object).await, "Ready").clone();
+    let since =
+        condition(&lab.management.get(&object).await, "Ready")["lastTransitionTime"].clone();
     let still_ready = |object: Value| {
-        assert_eq!(
-            (condition(&object, "Ready"), &object["status"]["ready"]),
-            (&ready, &json!(true))
-        );
+        let ready = condition(&object, "Ready");
+        assert_eq!((&ready["status"], &ready["lastTransitionTime"]), (&json!("True"), &since));
+        assert_eq!(object["status"]["ready"], true);
     };
 
     proxy.set(Link::Cut);

@@ -137,7 +137,7 @@ async fn a_flapping_vm_costs_few_writes_and_a_watch_sees_each_flap() {
 
 #[tokio::test]
 async fn credentials_that_cannot_see_the_backends_lose_only_that() {
-    let lab = Lab::new("unseen").await;
+    let lab = Lab::new("sightless").await;
     lab.use_account(lab.ns, &[rule("get list watch create patch delete", "services")]).await;
     let _controller = lab.start("controller").await;
     let object = lab.ready_cluster("unseen", "192.0.2.83").await;

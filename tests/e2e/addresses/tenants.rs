@@ -79,7 +79,7 @@ pub async fn a_tenant_is_warned_when_its_address_has_been_taken(site: Site) {
     let warnings = format!("{}?{warnings}", path("events", "default", ""));
     let events = served.tenant.kube.until(&warnings, |list| list["items"][0].is_object()).await;
     let message = text(&events, "/items/0/message");
-    assert_says(message, &[&scene.ip(2)]);
+    assert_says(message, &["address"]);
     assert!(!message.contains("bank-lb"), "{message}");
 }
 

@@ -119,23 +119,27 @@ async fn a_hand_back_waits_until_the_manager_that_applies_managed_by_drops_it() 
     managed.is_handed_back().await;
 }
 
-async fn blocked_by_gitops(ns: &'static str, in_git: Value) {
-    let managed = Managed::new(ns).await;
-    tokio::select! {
-        biased;
-        () = managed.asks_and_is_blocked() => {}
-        () = managed.keep_restoring(in_git) => {}
-    }
-    managed.lab.management.annotate(&managed.object, json!({MANAGED_BY: null})).await;
-    managed.is_handed_back().await;
-}
-
 #[tokio::test]
 async fn a_hand_back_says_so_when_gitops_puts_managed_by_back() {
-    blocked_by_gitops("healed", json!({MANAGED_BY: "infralb"})).await;
+    let managed = Managed::new("healed").await;
+    let kube = &managed.lab.management;
+    kube.annotate(&managed.object, json!({HAND_BACK: "true"})).await;
+    managed.is_handed_back().await;
+    kube.annotate(&managed.object, json!({MANAGED_BY: "infralb"})).await;
+    kube.event(managed.lab.ns, "prod", "HandBackBlocked: cluster.x-k8s.io/managed-by came back")
+        .await;
+    managed.lab.cause(&managed.object, "Available").await;
+    managed.service_is_intact().await;
 }
 
 #[tokio::test]
 async fn a_hand_back_does_not_loop_with_both_annotations_in_git() {
-    blocked_by_gitops("healed-both", json!({MANAGED_BY: "infralb", HAND_BACK: "true"})).await;
+    let managed = Managed::new("healed-both").await;
+    tokio::select! {
+        biased;
+        () = managed.asks_and_is_blocked() => {}
+        () = managed.keep_restoring(json!({MANAGED_BY: "infralb", HAND_BACK: "true"})) => {}
+    }
+    managed.lab.management.annotate(&managed.object, json!({MANAGED_BY: null})).await;
+    managed.is_handed_back().await;
 }

@@ -82,9 +82,10 @@ async fn a_token_that_has_settled_creates_nothing_but_still_shows_a_refusal() {
     let refused = lab.try_ensure("lb", |request| {
         request.only_existing = true;
         request.create_token.clone_from(&token);
-        spec(request).ports[0].node_port = 80;
+        let ranges = "service.beta.kubernetes.io/load-balancer-source-ranges";
+        spec(request).annotations.insert(ranges.into(), "nonsense".into());
     });
-    assert_error(refused.await, Code::InvalidArgument, "INFRA_REJECTED", &["nodePort"]);
+    assert_error(refused.await, Code::InvalidArgument, "INFRA_REJECTED", &["nonsense"]);
     let fresh = new_token(&lab, &token).await;
     assert_eq!(ensure(&lab, &fresh).await.unwrap().outcome(), EnsureOutcome::Created);
 }

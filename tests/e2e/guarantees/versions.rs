@@ -11,6 +11,8 @@ use crate::lab::*;
 struct Replicas {
     lab: Lab,
     behind: Daemon,
+    /// The version that the second replica is stuck at.
+    first: String,
     _relay: Relay,
 }
 
@@ -23,9 +25,9 @@ impl Replicas {
         let config = files.write("kubeconfig", INFRA.admin_config_via(relay.port));
         let behind = Daemon::run(INFRALB, &format!("serve --kubeconfig {config}")).await;
         lab.rpc.clone().ensure_load_balancer(request(&lab, "lb")).await.unwrap();
-        watch(&lab, &behind).await.next().await.unwrap();
+        let first = watch(&lab, &behind).await.next().await.unwrap().version;
         relay.hold_watches();
-        Self { lab, behind, _relay: relay }
+        Self { lab, behind, first, _relay: relay }
     }
 
     async fn get(&self, versions: &[&str]) -> v1::LoadBalancer {
@@ -37,6 +39,10 @@ impl Replicas {
         };
         let reply = connect(&self.behind).get_endpoint(request).await.unwrap();
         reply.into_inner().load_balancer.unwrap()
+    }
+
+    async fn stale(&self) -> v1::LoadBalancer {
+        self.get(&[&self.first]).await
     }
 
     async fn ensure(&self, version: &str) -> v1::EnsureLoadBalancerResponse {
@@ -71,7 +77,7 @@ async fn a_reply_is_no_older_than_a_watch_message_of_another_replica() {
     let lab = &replicas.lab;
     lab.infra.assign(&lab.service("lb"), json!([{"ip": "192.0.2.1"}])).await;
     let ready = replicas.seen(|lb| lb.state() == State::Ready).await;
-    let stale = replicas.get(&[]).await;
+    let stale = replicas.stale().await;
     assert_eq!(stale.state(), State::Pending, "the watch was not held back");
     assert_ne!(stale.version, ready.version);
     assert_eq!(endpoint(&replicas.get(&[&stale.version, &ready.version]).await), "192.0.2.1:6443");
@@ -89,7 +95,7 @@ async fn an_edit_through_one_replica_can_be_undone_through_another() {
     let mut edit = request(lab, "lb");
     spec(&mut edit).ports = vec![port(443)];
     let edited = lab.rpc.clone().ensure_load_balancer(edit).await.unwrap().into_inner();
-    assert_eq!(replicas.get(&[]).await.ports[0].port, 6443, "the watch was not held back");
+    assert_eq!(replicas.stale().await.ports[0].port, 6443, "the watch was not held back");
 
     let undone = replicas.ensure(&edited.load_balancer.unwrap().version).await;
     assert_eq!(undone.outcome(), EnsureOutcome::Updated);
@@ -101,7 +107,7 @@ async fn a_service_that_was_seen_to_be_gone_is_gone_on_every_replica() {
     let replicas = Replicas::new("behind-absent").await;
     replicas.lab.infra.delete(&replicas.lab.service("lb")).await;
     let absent = replicas.seen(|lb| lb.state() == State::Absent).await;
-    assert_eq!(replicas.get(&[]).await.state(), State::Pending, "the watch was not held back");
+    assert_eq!(replicas.stale().await.state(), State::Pending, "the watch was not held back");
 
     let ensured = replicas.ensure(&absent.version).await;
     assert_eq!(ensured.load_balancer.unwrap().state(), State::Absent);
@@ -115,7 +121,7 @@ async fn a_finding_from_an_event_is_not_lost_on_a_replica_that_is_behind() {
     lab.infra.report(&lab.service("lb"), "Warning", "AllocationFailed", "no available IPs").await;
     let exhausted = |lb: &v1::LoadBalancer| reasons(&lb.findings) == ["ADDRESS_POOL_EXHAUSTED"];
     let seen = replicas.seen(exhausted).await;
-    assert!(!exhausted(&replicas.get(&[]).await), "the watch was not held back");
+    assert!(!exhausted(&replicas.stale().await), "the watch was not held back");
 
     let fresh = replicas.get(&[&seen.version]).await;
     assert!(exhausted(&fresh), "{:?}", fresh.findings);
