@@ -258,7 +258,10 @@ impl Client {
             match self.0.remote.channels(self.0.each) {
                 Ok(stubs) => *connections = Connections { stubs, files },
                 Err(error) => {
-                    tracing::warn!(error = format!("{error:#}"), "keeping the earlier certificates")
+                    tracing::warn!(
+                        error = format!("{error:#}"),
+                        "keeping the earlier certificates"
+                    );
                 }
             }
         }

@@ -114,7 +114,7 @@ pub fn suspects(subject: Subject, balancer: &v1::LoadBalancer) -> Vec<String> {
                 .push(format!("{}, from advertise-host, leads to the Service", published.endpoint));
         }
         (None, Some(endpoint)) => {
-            suspects.push(format!("your own endpoint, {endpoint}, leads to the Service"))
+            suspects.push(format!("your own endpoint, {endpoint}, leads to the Service"));
         }
         _ => {}
     }

@@ -141,9 +141,9 @@ fn findings(
         }
         State::Pending => [failures, lost].concat(),
         State::Ready | State::Absent => {
-            failures
-                .iter_mut()
-                .for_each(|failure| failure.severity = failure.severity_when_ready());
+            for failure in &mut failures {
+                failure.severity = failure.severity_when_ready();
+            }
             let on_node = addresses.first().filter(|first| first.kind == AddressKind::Node);
             failures.extend(on_node.map(|first| unstable(service, first)));
             [lost, failures].concat()

@@ -61,13 +61,13 @@ impl Field {
         match (self, value) {
             (Self::LoadBalancerIp, _) => spec.load_balancer_ip = value.cloned(),
             (Self::ExternalTrafficPolicy, Some(_)) => {
-                spec.external_traffic_policy = Some(TrafficPolicy::Local)
+                spec.external_traffic_policy = Some(TrafficPolicy::Local);
             }
             (Self::ExternalTrafficPolicy, None) => {
-                spec.external_traffic_policy = Some(TrafficPolicy::Cluster)
+                spec.external_traffic_policy = Some(TrafficPolicy::Cluster);
             }
             (Self::DualStack, Some(_)) => {
-                spec.ip_family_policy = Some(crate::model::IpFamilyPolicy::PreferDualStack)
+                spec.ip_family_policy = Some(crate::model::IpFamilyPolicy::PreferDualStack);
             }
             (Self::DualStack, None) => spec.make_single_stack(),
             (Self::Meta(key), _) => key.set(&mut meta.labels, &mut meta.annotations, value),

@@ -16,6 +16,7 @@ use crate::api::{status::CallError, v1};
 pub type Step<T> = Result<T, Box<Action>>;
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "it is passed up in a box")]
 pub enum Action {
     Get(v1::GetEndpointRequest),
     List(v1::ListLoadBalancersRequest),

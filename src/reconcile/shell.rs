@@ -131,10 +131,10 @@ impl Shell {
                     return Ok(Next::Forget);
                 }
                 Err(Action::Patch(patch)) => {
-                    object = self.patch(objects, &object, "", patch).await?
+                    object = self.patch(objects, &object, "", patch).await?;
                 }
                 Err(Action::PatchStatus(patch)) => {
-                    object = self.patch(objects, &object, "/status", patch).await?
+                    object = self.patch(objects, &object, "/status", patch).await?;
                 }
                 Err(call) => self.call(call, &mut replies).await?,
             }

@@ -34,7 +34,7 @@ pub async fn delete(
         loop {
             match delete_once(&session, &request, &caller).await {
                 Err(error) if error.reason == Reason::Conflict && attempt < ATTEMPTS => {
-                    attempt += 1
+                    attempt += 1;
                 }
                 result => return result.map_err(|error| error.at(&place)),
             }
