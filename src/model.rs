@@ -24,7 +24,8 @@ pub use request::{
     OwnerFilter, Page, Permission, Prune, Pruned, ServiceMatch, View, Watch,
 };
 pub use spec::{
-    IpFamily, IpFamilyPolicy, Port, Protocol, ServiceType, Spec, TrafficPolicy, VmBackends,
+    DEFAULT_AFFINITY_SECONDS, IpFamily, IpFamilyPolicy, MACHINE_NAMESPACE, Port, Protocol,
+    ServiceType, Spec, TrafficPolicy, VmBackends,
 };
 pub use target::{Owner, Place, SecretRef, Target};
 pub use tokens::{CreateToken, InfraId, Version};

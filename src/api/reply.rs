@@ -127,6 +127,7 @@ impl From<Ensured> for v1::EnsureLoadBalancerResponse {
             load_balancer: Some(ensured.balancer.into()),
             outcome: ensured.outcome.into(),
             changed_fields: ensured.changed_fields,
+            unmanaged_fields: ensured.unmanaged_fields,
             warnings: ensured.warnings,
             create_token: ensured.create_token.map(|token| token.to_string()).unwrap_or_default(),
             retry_after: wire_duration(ensured.retry_after),

@@ -1,12 +1,15 @@
 //! Checks a `LoadBalancerSpec`.
 
+use std::collections::HashSet;
+
 use super::{check::Check, v1};
 use crate::model::{
     IpFamilyPolicy, KEY_PREFIX, Labels, Port, Protocol, ServiceType, Spec, VmBackends, name,
     text::quote,
 };
 
-const MAX_PORTS: usize = 100;
+/// More than Kubernetes' default range of node ports holds.
+const MAX_PORTS: usize = 3_000;
 const MAX_SOURCE_RANGES: usize = 1_000;
 const MAX_VMS: usize = 1_000;
 
@@ -68,6 +71,9 @@ impl Check {
         {
             self.bad("spec.ip_family_policy", "cannot be SINGLE_STACK with two ip_families");
         }
+        if spec.client_ip_affinity_seconds.is_some() && !spec.client_ip_affinity {
+            self.bad("spec.client_ip_affinity_seconds", "needs client_ip_affinity");
+        }
         self.keys(&spec);
         self.fits_type(&spec);
         spec
@@ -94,6 +100,7 @@ impl Check {
             ("spec.load_balancer_class", spec.class.is_some(), balanced),
             ("spec.load_balancer_ip", spec.load_balancer_ip.is_some(), balanced),
             ("spec.source_ranges", !spec.source_ranges.is_empty(), balanced),
+            ("spec.allocate_node_ports", spec.allocate_node_ports.is_some(), balanced),
             ("spec.external_traffic_policy", spec.traffic_policy.is_some(), exposed),
         ] {
             if set && !allowed {
@@ -118,7 +125,9 @@ impl Check {
                 port.name.clone()
             }
         };
-        let mut checked: Vec<Port> = Vec::new();
+        let mut checked = Vec::new();
+        let mut numbers = HashSet::new();
+        let mut names = HashSet::new();
         for (i, port) in self.at_most("spec.ports", ports, MAX_PORTS).into_iter().enumerate() {
             let port = Port {
                 name: self
@@ -140,15 +149,12 @@ impl Check {
                     name::KEY,
                 ),
             };
-            if checked
-                .iter()
-                .any(|other| (other.protocol, other.number) == (port.protocol, port.number))
-            {
+            if !numbers.insert((port.protocol, port.number)) {
                 self.bad(
                     format_args!("spec.ports[{i}].port"),
                     format!("{}/{} is given twice", port.number, port.protocol),
                 );
-            } else if checked.iter().any(|other| shown_name(other) == shown_name(&port)) {
+            } else if !names.insert(shown_name(&port)) {
                 self.bad(
                     format_args!("spec.ports[{i}].name"),
                     format!("{} is given twice", quote(&shown_name(&port))),
@@ -163,18 +169,26 @@ impl Check {
         if backends.all && (selector.is_empty() || !backends.names.is_empty()) {
             self.bad("spec.vm_backends.all", "needs a selector and no names");
         }
-        let mut names = self.at_most("spec.vm_backends.names", backends.names, MAX_VMS);
-        for (i, vm) in names.iter().enumerate() {
-            self.follows(format_args!("spec.vm_backends.names[{i}]"), vm, name::OBJECT_NAME);
-        }
-        names.sort();
-        names.dedup();
+        let names = self.vm_names("spec.vm_backends.names", backends.names);
         let interface = self.optional("spec.vm_backends.interface", backends.interface, name::WORD);
         VmBackends {
             selector,
             names: (!backends.all).then_some(names),
+            pod_network: interface.is_none(),
             interface: interface.unwrap_or_else(|| "default".into()),
+            terminating: self.vm_names("spec.vm_backends.terminating", backends.terminating),
+            last_resort: self.vm_names("spec.vm_backends.last_resort", backends.last_resort),
         }
+    }
+
+    fn vm_names(&mut self, field: &str, names: Vec<String>) -> Vec<String> {
+        let mut names = self.at_most(field, names, MAX_VMS);
+        for (i, vm) in names.iter().enumerate() {
+            self.follows(format_args!("{field}[{i}]"), vm, name::OBJECT_NAME);
+        }
+        names.sort();
+        names.dedup();
+        names
     }
 }
 

@@ -1,8 +1,9 @@
 //! What an InfraCluster asks of the server: object → request.
 
 use super::{
-    Adapter, CLUSTER_NAME, InfraCluster, Placement, cluster_name, infra_cluster::Template,
-    options::Options,
+    Adapter, CLUSTER_NAME, InfraCluster, KUBEVIRT, Placement, cluster_name,
+    infra_cluster::Template,
+    options::{BACKEND_INTERFACE, Options},
 };
 use crate::{
     api::v1,
@@ -118,6 +119,11 @@ impl<'a> Subject<'a> {
                 usual.namespace, usual.name, placement.namespace, placement.service
             ));
         }
+        if !placement.existing && self.backend_interface().is_some() {
+            return Some(format!(
+                "it would not keep the EndpointSlices that {BACKEND_INTERFACE} needs. Remove that option first, and wait until the Service has its selector back"
+            ));
+        }
         let endpoint = self.object.endpoint()?;
         let kind = match self.object.template(self.adapter).unwrap_or_default().service_type {
             ServiceType::LoadBalancer => AddressKind::Ingress,
@@ -132,6 +138,12 @@ impl<'a> Subject<'a> {
         (self.adapter.rewrites_endpoint && !is_upstreams_choice).then(|| {
             format!("it would replace the endpoint {endpoint} with the Service's own IP and port {API_SERVER_PORT}")
         })
+    }
+
+    /// Set where the VMs are reached on a network other than the pods'. Virtink has no VMIs.
+    fn backend_interface(self) -> Option<&'a str> {
+        let name = self.object.meta.annotation(BACKEND_INTERFACE)?.trim();
+        (!name.is_empty() && self.adapter.kind.name == KUBEVIRT.kind.name).then_some(name)
     }
 
     fn selector(self) -> Labels {
@@ -196,6 +208,11 @@ impl<'a> Intent<'a> {
                 selector: subject.selector(),
                 labels,
                 annotations: self.template.annotations.clone(),
+                vm_backends: subject.backend_interface().map(|interface| v1::VmBackends {
+                    all: true,
+                    interface: interface.into(),
+                    ..Default::default()
+                }),
                 ..self.options.spec.clone()
             }),
             adopt: adopt_if.is_some(),

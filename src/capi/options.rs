@@ -94,13 +94,17 @@ impl Options {
                 self.placement =
                     Placement::of(object).map_err(|error| format!("it is damaged ({error})"))?;
             }
-            TENANT_PLACEMENT | BACKEND_INTERFACE => {}
+            TENANT_PLACEMENT => {}
             "infralb.io/extra-ports" => self.extra_ports = Some(list(value, parse_port)?),
             // A template's variable that was left empty means that the option is not set.
             _ if value.trim().is_empty()
                 && VALUED.iter().any(|name| key.strip_prefix(KEY_PREFIX) == Some(name)) => {}
             EXISTING_SERVICE => {
                 self.existing_service = Some(following(value, name::DNS_LABEL)?);
+            }
+            BACKEND_INTERFACE => drop(following(value, name::WORD)?),
+            "infralb.io/allocate-node-ports" => {
+                spec.allocate_node_ports = Some(switch(object, key)?);
             }
             "infralb.io/port" => self.port = Some(parsed(value, "a port from 1 to 65535")?),
             "infralb.io/advertise-host" => spec.advertise_host = following(value, name::HOST)?,
@@ -136,7 +140,7 @@ impl Options {
     }
 }
 
-const VALUED: [&str; 10] = [
+const VALUED: [&str; 12] = [
     "existing-service",
     "port",
     "extra-ports",
@@ -147,18 +151,13 @@ const VALUED: [&str; 10] = [
     "ip-families",
     "ip-family-policy",
     "external-traffic-policy",
+    "allocate-node-ports",
+    "backend-interface",
 ];
 
 fn suggestion(key: &str) -> String {
-    let switches = [
-        HAND_BACK,
-        DRY_RUN,
-        ABANDON,
-        DELETE_NAMESPACE,
-        TENANT_SERVICES,
-        REPAIR_PROVIDER_ID,
-        BACKEND_INTERFACE,
-    ];
+    let switches =
+        [HAND_BACK, DRY_RUN, ABANDON, DELETE_NAMESPACE, TENANT_SERVICES, REPAIR_PROVIDER_ID];
     let known = VALUED
         .map(|name| format!("{KEY_PREFIX}{name}"))
         .into_iter()
@@ -191,12 +190,15 @@ mod tests {
             ("extra-ports", "9345,konnectivity=8132,53/UDP"),
             ("ip-families", "IPv6,IPv4"),
             ("external-traffic-policy", "Local"),
+            ("allocate-node-ports", "false"),
         ];
         let typed = [
             ("port", " 443\n"),
             ("extra-ports", "9345 ,\r\n Konnectivity = 8132\n53 / udp,"),
             ("ip-families", "ipv6, IPV4"),
             ("external-traffic-policy", "local "),
+            ("allocate-node-ports", " False"),
+            ("backend-interface", " "),
             ("advertise-host", ""),
             ("abandon", " False"),
             ("delete-namespace", ""),
@@ -227,8 +229,9 @@ mod tests {
     }
 
     #[test]
-    fn every_listed_option_is_read() {
+    fn every_listed_option_is_read_and_in_the_manual() {
         for name in VALUED {
+            assert!(include_str!("../../docs/options.md").contains(&format!("`{name}`")), "{name}");
             assert!(!options(&[(name, "?")]).unwrap_err().contains("no such option"), "{name}");
         }
     }

@@ -12,11 +12,11 @@ use super::{
 };
 use crate::{
     k8s::Failure,
-    model::{BackendCount, Finding, FindingReason, Stage, has_all, selector_text, text::some_of},
+    model::{
+        BackendCount, Finding, FindingReason, MACHINE_NAMESPACE, Stage, VmBackends, has_all,
+        selector_text, text::some_of,
+    },
 };
-
-/// CAPK labels each VM with the namespace of its cluster's objects.
-const MACHINE_NAMESPACE: &str = "capk.cluster.x-k8s.io/kubevirt-machine-namespace";
 
 /// Each backend by name, and whether it is ready. A dual-stack one is in two slices.
 fn by_name(slices: &[Arc<Slice>]) -> BTreeMap<&str, bool> {
@@ -31,6 +31,15 @@ fn by_name(slices: &[Arc<Slice>]) -> BTreeMap<&str, bool> {
 pub fn count(slices: &[Arc<Slice>]) -> BackendCount {
     let backends = by_name(slices);
     BackendCount { ready: backends.values().filter(|ready| **ready).count(), total: backends.len() }
+}
+
+/// The network that `vms` are reached on, for a message.
+pub fn network(vms: &VmBackends) -> String {
+    if vms.pod_network {
+        "the pod network".into()
+    } else {
+        format!("the interface {:?}", vms.interface)
+    }
 }
 
 /// As [`cannot_inspect`], for the backends.
@@ -81,7 +90,7 @@ pub fn diagnose(service: &Service, slices: &[Arc<Slice>], pods: &[Arc<Pod>]) -> 
         )
     } else if let Some(vms) = service.vm_backends() {
         FindingReason::NoBackends.finding(
-            format!("None of the VMs chosen for {place} is there with an address on the interface {:?}.", vms.interface),
+            format!("None of the VMs chosen for {place} is there with an address on {}.", network(&vms)),
             "Check the VMs' names and labels. An interface on a secondary network reports its address only through the guest agent.",
         )
     } else if selector.is_empty() {

@@ -1,7 +1,7 @@
 //! The other objects that say something about a Service, each reduced to what matters.
 
 use k8s_openapi::jiff::Timestamp;
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 
 use crate::{
     k8s::{Condition, Key, Kind, Meta, Record, ResourceVersion, null_as_default},
@@ -177,7 +177,44 @@ pub struct PodStatus {
 #[serde(default)]
 pub struct Vmi {
     pub metadata: Meta,
+    pub spec: VmiSpec,
     pub status: VmiStatus,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct VmiSpec {
+    #[serde(deserialize_with = "null_as_default")]
+    networks: Vec<Network>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Network {
+    name: String,
+    pod: Option<IgnoredAny>,
+    multus: Option<Multus>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Multus {
+    /// Whether it replaces the cluster's network as the pod's own.
+    default: bool,
+}
+
+impl Vmi {
+    pub fn pod_network(&self) -> Option<&str> {
+        let is_pods = |network: &&Network| {
+            network.pod.is_some() || network.multus.as_ref().is_some_and(|multus| multus.default)
+        };
+        self.spec.networks.iter().find(is_pods).map(|network| network.name.as_str())
+    }
+
+    pub fn has_condition(&self, kind: &str, status: &str) -> bool {
+        let mut conditions = self.status.conditions.iter();
+        conditions.any(|condition| condition.kind == kind && condition.status == status)
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -187,6 +224,8 @@ pub struct VmiStatus {
     pub node_name: Option<String>,
     #[serde(deserialize_with = "null_as_default")]
     pub interfaces: Vec<Interface>,
+    #[serde(deserialize_with = "null_as_default")]
+    conditions: Vec<Condition>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -215,6 +254,7 @@ impl Record for Vmi {
 pub struct Slice {
     #[serde(deserialize_with = "slice_meta")]
     pub metadata: Meta,
+    pub address_type: Box<str>,
     #[serde(deserialize_with = "null_as_default")]
     pub endpoints: Vec<Backend>,
     #[serde(deserialize_with = "null_as_default")]
@@ -227,12 +267,15 @@ pub struct Backend {
     pub addresses: Vec<String>,
     pub conditions: BackendConditions,
     pub node_name: Option<String>,
+    #[serde(skip_serializing_if = "Labels::is_empty")]
     pub target_ref: Labels,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize, serde::Serialize)]
 pub struct BackendConditions {
     pub ready: Option<bool>,
+    pub serving: Option<bool>,
+    pub terminating: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, serde::Serialize)]
@@ -259,6 +302,11 @@ fn slice_meta<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Meta,
 impl Backend {
     pub fn is_ready(&self) -> bool {
         self.conditions.ready != Some(false)
+    }
+
+    /// Whether it is terminating and still serves, so that it gets traffic if none is ready.
+    pub fn is_draining(&self) -> bool {
+        self.conditions.terminating == Some(true) && self.conditions.serving != Some(false)
     }
 }
 

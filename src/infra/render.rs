@@ -9,14 +9,16 @@ use super::{
     ports,
     provider::selection::{self, Allocator},
     service::{
-        ADVERTISE_HOST, APPLIED, Affinity, Applied, LAST_EDIT, MANAGED_BY, MANAGER, MetaKey, NAME,
-        OWNER, PUBLISHED, RECOVERY, RETIRING_SLICES, Service, UNDONE, VM_BACKENDS,
+        ADVERTISE_HOST, APPLIED, Affinity, AffinityConfig, Applied, ClientIpConfig, LAST_EDIT,
+        MANAGED_BY, MANAGER, MetaKey, NAME, OWNER, PUBLISHED, RECOVERY, RETIRING_SLICES, Service,
+        UNDONE, VM_BACKENDS,
     },
 };
 use crate::{
     k8s::Meta,
     model::{
-        Ensure, IpFamily, IpFamilyPolicy, Labels, ServiceType, Spec, TrafficPolicy, same_host,
+        DEFAULT_AFFINITY_SECONDS, Ensure, IpFamily, IpFamilyPolicy, KEY_PREFIX, Labels,
+        ServiceType, Spec, TrafficPolicy, same_host,
     },
 };
 
@@ -97,6 +99,26 @@ pub fn render(request: &Ensure, keys: &Keys, current: Option<&Service>, kept: &[
         to.session_affinity =
             Some(if spec.client_ip_affinity { Affinity::ClientIP } else { Affinity::None });
     }
+    if writes("sessionAffinityConfig", spec.client_ip_affinity_seconds.is_some()) {
+        let timeout_seconds = spec.client_ip_affinity_seconds.unwrap_or(DEFAULT_AFFINITY_SECONDS);
+        to.session_affinity_config =
+            Some(AffinityConfig { client_ip: ClientIpConfig { timeout_seconds } });
+    }
+    if to.session_affinity != Some(Affinity::ClientIP) {
+        to.session_affinity_config = None;
+    }
+    if writes("appProtocol", spec.ports.iter().any(|port| port.app_protocol.is_some())) {
+        for (port, wanted) in to.ports.iter_mut().zip(&spec.ports) {
+            port.app_protocol.clone_from(&wanted.app_protocol);
+        }
+    }
+    // Node ports that exist stay, as in Kubernetes: a load balancer may be sending to them.
+    if writes("allocateLoadBalancerNodePorts", spec.allocate_node_ports.is_some()) {
+        to.allocate_load_balancer_node_ports = spec.allocate_node_ports.or(Some(true));
+    }
+    if to.service_type != ServiceType::LoadBalancer {
+        to.allocate_load_balancer_node_ports = None;
+    }
     if to.service_type == ServiceType::ClusterIP
         && (is_new || current.spec.service_type != ServiceType::ClusterIP)
     {
@@ -109,6 +131,26 @@ pub fn render(request: &Ensure, keys: &Keys, current: Option<&Service>, kept: &[
     next.store(PUBLISHED, request.published.as_ref());
     next.store(VM_BACKENDS, spec.vm_backends.as_ref());
     next
+}
+
+/// The paths of what others have set on `service` that bears on its address or its traffic.
+pub fn unmanaged_fields(request: &Ensure, service: &Service) -> Vec<String> {
+    let is_ours = |key: &String| {
+        key.starts_with(KEY_PREFIX)
+            || request.spec.annotations.contains_key(key)
+            || request.imposed.annotations.contains_key(key)
+    };
+    let others = service.meta.annotations.keys().filter(|key| !is_ours(key));
+    let mut paths: Vec<_> = others.map(|key| format!("metadata.annotations[{key}]")).collect();
+    if !service.spec.external_ips.is_empty() {
+        paths.push("spec.externalIPs".into());
+    }
+    if service.spec.load_balancer_ip.is_some()
+        && !service.applied().fields.contains("loadBalancerIP")
+    {
+        paths.push("spec.loadBalancerIP".into());
+    }
+    paths
 }
 
 /// Sets the marks that are plain text.

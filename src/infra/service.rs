@@ -67,6 +67,23 @@ pub struct ServiceSpec {
     pub ip_families: Vec<IpFamily>,
     pub ip_family_policy: Option<IpFamilyPolicy>,
     pub session_affinity: Option<Affinity>,
+    pub session_affinity_config: Option<AffinityConfig>,
+    pub allocate_load_balancer_node_ports: Option<bool>,
+    /// Never written. A Service that was taken over can have some.
+    #[serde(rename = "externalIPs", skip_serializing)]
+    pub external_ips: Box<[String]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AffinityConfig {
+    #[serde(rename = "clientIP")]
+    pub client_ip: ClientIpConfig,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClientIpConfig {
+    pub timeout_seconds: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

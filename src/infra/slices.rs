@@ -1,30 +1,24 @@
 //! Decides the EndpointSlices of a Service whose backends are VMs.
 
-use std::{net::IpAddr, sync::Arc};
+mod vms;
+
+use std::{collections::BTreeSet, sync::Arc};
 
 use serde_json::{Value, json};
 
 use super::{
-    observed::{
-        Backend, BackendConditions, SERVICE_NAME, SLICE_MANAGED_BY as MANAGED_BY, Slice, SlicePort,
-        VMI, Vmi,
-    },
+    observed::{Backend, SERVICE_NAME, SLICE_MANAGED_BY as MANAGED_BY, Slice, SlicePort, Vmi},
     service::Service,
 };
-use crate::{
-    k8s::Meta,
-    model::{IpFamily, VmBackends, has_all, labels},
-};
+use crate::{k8s::Meta, model::IpFamily};
 
 const MANAGER: &str = "infralb.io";
-/// Their slices outlive a removed selector or a take-over, and would still draw traffic.
-const SUPERSEDED: [&str; 3] = [
-    "endpointslice-controller.k8s.io",
-    "endpointslicemirroring-controller.k8s.io",
-    "kubevirt-eps-controller",
-];
-/// Kubernetes' limit for one slice.
-const MAX_BACKENDS: usize = 1_000;
+/// cloud-provider-kubevirt's EndpointSlice controller. While it runs, it deletes every other slice
+/// of a Service and makes its own again, so infralb writes into that one and keeps none beside it.
+const KUBEVIRT_MANAGER: &str = "kubevirt-eps-controller";
+/// Their slices outlive a removed selector, and would still draw traffic.
+const SUPERSEDED: [&str; 2] =
+    ["endpointslice-controller.k8s.io", "endpointslicemirroring-controller.k8s.io"];
 
 #[derive(Debug)]
 pub enum Step {
@@ -45,41 +39,92 @@ pub fn steps(service: &Service, vmis: &[Arc<Vmi>], slices: &[Arc<Slice>]) -> Vec
             ours.into_iter().map(Step::Delete).collect()
         };
     };
+    let ports = ports(service);
     let mut writes = Vec::new();
     let mut serves = false;
     for &family in &service.spec.ip_families {
-        let endpoints = backends(&vms, vmis, family);
-        let ports = ports(service);
+        let mut endpoints = vms::backends(&vms, vmis, family);
         serves |= endpoints.iter().any(Backend::is_ready);
+        let is_shared = |slice: &Arc<Slice>| {
+            manager(slice) == KUBEVIRT_MANAGER && *slice.address_type == family.to_string()
+        };
+        if let Some(first) = ours.iter().position(is_shared) {
+            let shared = || ours.iter().filter(|slice| is_shared(slice));
+            let listed = in_service(shared().flat_map(|slice| &slice.endpoints));
+            if listed == in_service(&endpoints) && shared().all(|slice| slice.ports == ports) {
+                ours.retain(|slice| !is_shared(slice));
+                continue;
+            }
+            // That controller takes a backend with a reference for a stranger.
+            for backend in &mut endpoints {
+                backend.target_ref.clear();
+            }
+            let slice = ours.remove(first);
+            writes.extend(patch(slice, &endpoints, &ports));
+            continue;
+        }
         // With the UID, a slice of an earlier Service of this name is never mistaken for this one's.
         let name =
             format!("{}-{family}-{:.8}", service.meta.name, service.meta.uid).to_ascii_lowercase();
         match ours.extract_if(.., |slice| slice.metadata.name == name).next() {
-            Some(slice) if slice.endpoints == endpoints && slice.ports == ports => {}
-            Some(slice) => {
-                writes.push(Step::Patch(slice, json!({"endpoints": endpoints, "ports": ports})))
-            }
-            None => {
-                let Meta { name: service, uid, .. } = &service.meta;
-                let owner = json!({"apiVersion": "v1", "kind": "Service", "name": service, "uid": uid, "controller": true});
-                let labels = json!({SERVICE_NAME: service, MANAGED_BY: MANAGER});
-                let metadata = json!({"name": name, "labels": labels, "ownerReferences": [owner]});
-                writes.push(Step::Create(json!({"metadata": metadata, "addressType": family, "endpoints": endpoints, "ports": ports})));
-            }
+            Some(slice) => writes.extend(patch(slice, &endpoints, &ports)),
+            None => writes.push(create(service, &name, family, &endpoints)),
         }
     }
     if !writes.is_empty() {
         return writes;
     }
     let superseded = others.into_iter().filter(|slice| {
-        let manager = slice.metadata.label(MANAGED_BY).unwrap_or_default();
-        SUPERSEDED.contains(&manager) && (serves || !slice.endpoints.iter().any(Backend::is_ready))
+        SUPERSEDED.contains(&manager(slice))
+            && (serves || !slice.endpoints.iter().any(Backend::is_ready))
     });
     ours.into_iter().chain(superseded).map(Step::Delete).collect()
 }
 
+/// Whether `next` takes every VM that matches, and would have no backend where `slices` have one.
+pub fn loses_backends(next: &Service, vmis: &[Arc<Vmi>], slices: &[Arc<Slice>]) -> bool {
+    let Some(vms) = next.vm_backends().filter(|vms| vms.names.is_none()) else { return false };
+    let families = next.spec.ip_families.iter();
+    let mut wanted = families.flat_map(|&family| vms::backends(&vms, vmis, family));
+    slices.iter().flat_map(|slice| &slice.endpoints).any(Backend::is_ready)
+        && !wanted.any(|backend| backend.is_ready())
+}
+
+/// Whether infralb keeps it up to date.
 pub fn is_ours(slice: &Slice) -> bool {
-    slice.metadata.label(MANAGED_BY) == Some(MANAGER)
+    [MANAGER, KUBEVIRT_MANAGER].contains(&manager(slice))
+}
+
+fn manager(slice: &Slice) -> &str {
+    slice.metadata.label(MANAGED_BY).unwrap_or_default()
+}
+
+/// What kube-proxy goes by: the backends that can get traffic, where, and whether each is ready.
+fn in_service<'a>(
+    backends: impl IntoIterator<Item = &'a Backend>,
+) -> BTreeSet<(&'a [String], Option<&'a str>, bool)> {
+    backends
+        .into_iter()
+        .filter(|backend| backend.is_ready() || backend.is_draining())
+        .map(|backend| (&*backend.addresses, backend.node_name.as_deref(), backend.is_ready()))
+        .collect()
+}
+
+fn patch(slice: Arc<Slice>, endpoints: &[Backend], ports: &[SlicePort]) -> Option<Step> {
+    let differs = slice.endpoints != endpoints || slice.ports != ports;
+    differs.then(|| Step::Patch(slice, json!({"endpoints": endpoints, "ports": ports})))
+}
+
+fn create(service: &Service, name: &str, family: IpFamily, endpoints: &[Backend]) -> Step {
+    let Meta { name: owner, uid, .. } = &service.meta;
+    let reference = json!({"apiVersion": "v1", "kind": "Service", "name": owner, "uid": uid, "controller": true});
+    let labels = json!({SERVICE_NAME: owner, MANAGED_BY: MANAGER});
+    Step::Create(json!({
+        "metadata": {"name": name, "labels": labels, "ownerReferences": [reference]},
+        "addressType": family,
+        "endpoints": endpoints,
+        "ports": ports(service),
+    }))
 }
 
 fn ports(service: &Service) -> Vec<SlicePort> {
@@ -91,40 +136,4 @@ fn ports(service: &Service) -> Vec<SlicePort> {
             port: port.target_number(),
         })
         .collect()
-}
-
-fn backends(vms: &VmBackends, vmis: &[Arc<Vmi>], family: IpFamily) -> Vec<Backend> {
-    let chosen = vmis.iter().filter(|vmi| {
-        has_all(&vmi.metadata.labels, &vms.selector)
-            && vms.names.as_ref().is_none_or(|names| names.contains(&vmi.metadata.name))
-    });
-    chosen.filter_map(|vmi| backend(vmi, &vms.interface, family)).take(MAX_BACKENDS).collect()
-}
-
-fn backend(vmi: &Vmi, interface: &str, family: IpFamily) -> Option<Backend> {
-    let interface = vmi.status.interfaces.iter().find(|found| found.name == interface)?;
-    let reported = [&interface.ip_address].into_iter().chain(&interface.ip_addresses);
-    // A guest reports its link-local addresses too, and Kubernetes refuses those.
-    let routable = |ip: &IpAddr| match ip {
-        _ if ip.is_loopback() || ip.is_unspecified() || ip.is_multicast() => false,
-        IpAddr::V4(ip) => family == IpFamily::IPv4 && !ip.is_link_local(),
-        IpAddr::V6(ip) => {
-            family == IpFamily::IPv6 && !ip.is_unicast_link_local() && ip.to_ipv4_mapped().is_none()
-        }
-    };
-    let ip = reported.filter_map(|ip| ip.split('/').next()?.parse().ok()).find(routable)?;
-    let meta = &vmi.metadata;
-    Some(Backend {
-        addresses: vec![ip.to_string()],
-        conditions: BackendConditions {
-            ready: Some(vmi.status.phase == "Running" && !meta.is_deleting()),
-        },
-        node_name: vmi.status.node_name.clone().filter(|node| !node.is_empty()),
-        target_ref: labels([
-            ("apiVersion", VMI.api_version),
-            ("kind", VMI.name),
-            ("namespace", &meta.namespace),
-            ("name", &meta.name),
-        ]),
-    })
 }

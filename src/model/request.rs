@@ -90,6 +90,7 @@ pub struct Ensured {
     pub balancer: LoadBalancer,
     pub outcome: EnsureOutcome,
     pub changed_fields: Vec<String>,
+    pub unmanaged_fields: Vec<String>,
     pub warnings: Vec<String>,
     pub create_token: Option<CreateToken>,
     pub retry_after: Option<Duration>,

@@ -8,6 +8,12 @@ use strum::{Display, EnumString};
 
 use super::Labels;
 
+/// How long Kubernetes keeps a client with its backend, unless it is told.
+pub const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
+
+/// CAPK labels each VM with the namespace of its cluster's objects.
+pub const MACHINE_NAMESPACE: &str = "capk.cluster.x-k8s.io/kubevirt-machine-namespace";
+
 /// A checked spec. `None` and empty mean that the caller does not mention the field.
 #[derive(Clone, Debug, Default, Hash)]
 pub struct Spec {
@@ -43,12 +49,21 @@ pub struct Port {
 }
 
 /// The VMIs behind a Service. Its JSON is stored on the Service.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct VmBackends {
     pub selector: Labels,
     /// `None` takes every VMI that matches.
     pub names: Option<Vec<String>>,
+    /// Never empty, because a server of the first release reads it and knows no `pod_network`.
     pub interface: String,
+    /// Whether a VMI's pod network, where it has one, stands in for `interface`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub pod_network: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub terminating: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub last_resort: Vec<String>,
 }
 
 #[derive(

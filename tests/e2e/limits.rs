@@ -23,8 +23,8 @@ fn via_other(request: &mut v1::EnsureLoadBalancerRequest) {
 #[tokio::test]
 async fn a_request_that_is_too_large_is_refused() {
     let lab = Lab::new("sizes").await;
-    let ports = lab.try_ensure("lb", |request| spec(request).ports = (1..102).map(port).collect());
-    assert_error(ports.await, Code::InvalidArgument, "INVALID_FIELD", &["limit of 100"]);
+    let ports = lab.try_ensure("lb", |request| spec(request).ports = (1..3002).map(port).collect());
+    assert_error(ports.await, Code::InvalidArgument, "INVALID_FIELD", &["limit of 3000"]);
     let huge = lab.try_ensure("lb", |request| {
         spec(request).annotations = [("note".into(), "x".repeat(1 << 20))].into();
     });

@@ -9,6 +9,7 @@ mod deploy;
 mod diagnosis;
 mod errors;
 mod faults;
+mod fields;
 mod guarantees;
 mod harm;
 mod history;

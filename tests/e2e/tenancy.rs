@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use testbed::{
-    ControlPlane, Daemon, Kube, Setup,
+    ControlPlane, Daemon, Kube, Setup, eventually,
     fixtures::{condition, kubevirt_cluster, text},
     path,
 };
@@ -71,6 +71,23 @@ pub fn at(name: &str) -> String {
 
 pub fn shown(service: &Value) -> &Value {
     condition(service, "infralb.io/LoadBalancerAvailable")
+}
+
+pub fn shown_ip(service: &Value) -> &str {
+    text(service, "/status/loadBalancer/ingress/0/ip")
+}
+
+/// Waits until the ready backends of the lab's Services are exactly `expected`.
+pub async fn backends(lab: &Lab, expected: &[&str]) {
+    eventually(async || {
+        let slices = lab.infra.list(&path("endpointslices", lab.ns, "")).await;
+        let all = slices.iter().filter_map(|slice| slice["endpoints"].as_array()).flatten();
+        let ready = all.filter(|backend| backend["conditions"]["ready"] == true);
+        let mut found: Vec<_> = ready.map(|backend| text(backend, "/addresses/0")).collect();
+        found.sort_unstable();
+        (found == expected).then_some(()).ok_or_else(|| format!("the backends are {found:?}"))
+    })
+    .await;
 }
 
 impl Tenant {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use testbed::{
-    Link, Proxy, documents, eventually,
+    Link, Proxy, documents,
     fixtures::{rule, secret_data, text},
     path,
 };
@@ -10,23 +10,6 @@ use testbed::{
 use crate::{lab::*, tenancy::*};
 
 const UPSTREAM: &str = "service.kubernetes.io/load-balancer-cleanup";
-
-fn ingress(service: &Value) -> &str {
-    text(service, "/status/loadBalancer/ingress/0/ip")
-}
-
-/// Waits until the ready backends of the lab's Services are exactly `expected`.
-async fn backends(lab: &Lab, expected: &[&str]) {
-    eventually(async || {
-        let slices = lab.infra.list(&path("endpointslices", lab.ns, "")).await;
-        let all = slices.iter().filter_map(|slice| slice["endpoints"].as_array()).flatten();
-        let ready = all.filter(|backend| backend["conditions"]["ready"] == true);
-        let mut found: Vec<_> = ready.map(|backend| text(backend, "/addresses/0")).collect();
-        found.sort_unstable();
-        (found == expected).then_some(()).ok_or_else(|| format!("the backends are {found:?}"))
-    })
-    .await;
-}
 
 #[tokio::test]
 async fn case_tenant_ingress() {
@@ -64,7 +47,7 @@ async fn case_tenant_ingress() {
         tenant
             .kube
             .until(&theirs, |service| {
-                ingress(service) == ip && shown(service)["reason"] == "Available"
+                shown_ip(service) == ip && shown(service)["reason"] == "Available"
             })
             .await;
     }
@@ -333,7 +316,7 @@ async fn cloud_provider_kubevirts_services_are_taken_over_in_place() {
     controller.restart().await;
     let web = tenant.cause("web", "Available").await;
     assert_eq!(
-        (ingress(&web), &web["metadata"]["finalizers"]),
+        (shown_ip(&web), &web["metadata"]["finalizers"]),
         ("192.0.2.74", &json!(["infralb.io/load-balancer"]))
     );
     let after = lab.infra.get(&lab.service(&infra_name(&web))).await;

@@ -19,7 +19,7 @@ use crate::{
         describe, namespace,
         plan::{self, Facts},
         policy, pools,
-        render::Patch,
+        render::{self, Patch},
         service::Service,
     },
     k8s::{Kind, Mode, Written},
@@ -92,6 +92,7 @@ pub async fn ensure(
         },
         outcome: done.outcome,
         changed_fields: done.changed,
+        unmanaged_fields: Vec::new(),
         warnings: done.warnings,
         create_token: None,
         retry_after: done.retry_after,
@@ -102,6 +103,7 @@ pub async fn ensure(
         }
         return Ok(ensured);
     };
+    ensured.unmanaged_fields = render::unmanaged_fields(request, service);
     let balancer = &mut ensured.balancer;
     balancer.secret.clone_from(&request.target.secret);
     balancer.infra_id = Some(session.infra_id(request.infra_id.as_ref()).await);

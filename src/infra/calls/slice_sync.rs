@@ -22,13 +22,13 @@ use super::{
 };
 use crate::{
     infra::{
-        Session,
+        Session, backends,
         cluster::{Cluster, Read, slices_source},
         contest::{Write, slices_key},
         namespace::Object,
         observed::{Slice, VMI, Vmi},
         service::{RETIRING_SLICES, Service},
-        slices::{Step, is_ours, steps},
+        slices::{Step, is_ours, loses_backends, steps},
     },
     k8s::{Cache, Failure, Key, Kind, Mode, Record},
     model::{Reason, Result, Target},
@@ -47,11 +47,19 @@ pub async fn start(session: &Session, target: &Target, service: &Service) -> Res
     sync(&session.cluster, service).await.map(drop)
 }
 
-/// Fails if the slices of `next` could not be made. Its selector must not be removed then.
+/// Fails if the slices of `next` could not be made, or would be empty. Its selector must not be removed then.
 pub async fn require_writable(session: &Session, next: &Service) -> Result<()> {
     let cluster = &session.cluster;
     let slices = slice_cache(cluster, next).await?.under(&next.key());
-    for step in steps(next, &vmis(cluster, next).await?, &slices) {
+    let vmis = vmis(cluster, next).await?;
+    if loses_backends(next, &vmis, &slices) {
+        return Err(Reason::WouldDisrupt.error(format!(
+            "{} was not changed, because it would lose its backends: no running VMI that it selects has an address on {}. Check the interface's name, and that the guest agent reports its address.",
+            next.place(),
+            backends::network(&next.vm_backends().unwrap_or_default())
+        )));
+    }
+    for step in steps(next, &vmis, &slices) {
         if let Step::Create(manifest) = step {
             let path = Kind::SLICE.all(&next.meta.namespace);
             let created = cluster.api.create::<IgnoredAny>(&path, &manifest, Mode::DryRun).await;

@@ -47,6 +47,7 @@ fn what_is_stored_on_a_service_matches_the_format() {
         selector: labels([("role", "worker")]),
         names: Some(vec!["vm-1".into()]),
         interface: "default".into(),
+        ..VmBackends::default()
     });
     let spec = Spec {
         labels: labels([("tier", "a")]),

@@ -83,13 +83,7 @@ fn an_address_moves_only_for_an_edit_of_the_tenants_own() {
 
 #[test]
 fn a_load_balancer_goes_with_its_type_but_not_with_a_class_that_is_no_longer_served() {
-    let step = |spec| {
-        decide(&service(&spec), &Replies::default(), &mut State::default())
-            .map_err(|action| *action)
-    };
-    assert!(matches!(step(json!({"type": "ClusterIP"})), Err(Action::Get(_))));
-    assert!(matches!(
-        step(json!({"loadBalancerClass": "example.net/old"})),
-        Ok(Outcome { next: Next::OnChange, .. })
-    ));
+    let step = |spec| decide(&service(&spec), &Replies::default(), &mut State::default());
+    assert!(matches!(*step(json!({"type": "ClusterIP"})).unwrap_err(), Action::Get(_)));
+    assert_eq!(step(json!({"loadBalancerClass": "example.net/old"})).unwrap().next, Next::OnChange);
 }

@@ -858,6 +858,7 @@ type LoadBalancerSpec struct {
 	// With `client_ip_affinity`: how long a client stays with its backend, from 1 to 86400.
 	ClientIpAffinitySeconds int32 `protobuf:"varint,15,opt,name=client_ip_affinity_seconds,json=clientIpAffinitySeconds,proto3" json:"client_ip_affinity_seconds,omitempty"`
 	// Whether a Service of type LOAD_BALANCER gets node ports. Default: it does.
+	// Those that it has already stay.
 	AllocateNodePorts *bool `protobuf:"varint,16,opt,name=allocate_node_ports,json=allocateNodePorts,proto3,oneof" json:"allocate_node_ports,omitempty"`
 	unknownFields     protoimpl.UnknownFields
 	sizeCache         protoimpl.SizeCache
@@ -1979,9 +1980,12 @@ type EnsureLoadBalancerResponse struct {
 	// Set with `only_existing`, where the state is ABSENT.
 	CreateToken string `protobuf:"bytes,5,opt,name=create_token,json=createToken,proto3" json:"create_token,omitempty"`
 	// Set while there is more to do that no watch will announce: call again after this long.
-	RetryAfter    *durationpb.Duration `protobuf:"bytes,6,opt,name=retry_after,json=retryAfter,proto3" json:"retry_after,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	RetryAfter *durationpb.Duration `protobuf:"bytes,6,opt,name=retry_after,json=retryAfter,proto3" json:"retry_after,omitempty"`
+	// What others have set on the Service and infralb leaves in force, as paths: annotations,
+	// `spec.externalIPs` and `spec.loadBalancerIP`.
+	UnmanagedFields []string `protobuf:"bytes,7,rep,name=unmanaged_fields,json=unmanagedFields,proto3" json:"unmanaged_fields,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *EnsureLoadBalancerResponse) Reset() {
@@ -2052,6 +2056,13 @@ func (x *EnsureLoadBalancerResponse) GetCreateToken() string {
 func (x *EnsureLoadBalancerResponse) GetRetryAfter() *durationpb.Duration {
 	if x != nil {
 		return x.RetryAfter
+	}
+	return nil
+}
+
+func (x *EnsureLoadBalancerResponse) GetUnmanagedFields() []string {
+	if x != nil {
+		return x.UnmanagedFields
 	}
 	return nil
 }
@@ -3289,7 +3300,7 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb2\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xdd\x02\n" +
 	"\x1aEnsureLoadBalancerResponse\x12=\n" +
 	"\rload_balancer\x18\x01 \x01(\v2\x18.infralb.v1.LoadBalancerR\floadBalancer\x123\n" +
 	"\aoutcome\x18\x02 \x01(\x0e2\x19.infralb.v1.EnsureOutcomeR\aoutcome\x12%\n" +
@@ -3297,7 +3308,8 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\bwarnings\x18\x04 \x03(\tR\bwarnings\x12!\n" +
 	"\fcreate_token\x18\x05 \x01(\tR\vcreateToken\x12:\n" +
 	"\vretry_after\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\n" +
-	"retryAfter\"\x81\x03\n" +
+	"retryAfter\x12)\n" +
+	"\x10unmanaged_fields\x18\a \x03(\tR\x0funmanagedFields\"\x81\x03\n" +
 	"\x19DeleteLoadBalancerRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.infralb.v1.LoadBalancerRefR\x03ref\x12-\n" +
 	"\x04wait\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04wait\x12!\n" +
