@@ -7,6 +7,7 @@ mod inspect;
 mod permissions;
 mod prune;
 mod read;
+mod refusal;
 mod slice_sync;
 mod watch;
 

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use k8s_openapi::jiff::Timestamp;
+
 use super::{
     observed::{Event, Node},
     provider, published,
@@ -211,7 +213,7 @@ fn node_hosts<'a>(
 fn pending_cause(service: &Service, seen: &Surroundings) -> Finding {
     let place = service.place();
     match (service.spec.service_type, &seen.events, &seen.nodes) {
-        (ServiceType::LoadBalancer, Ok(events), _) => provider::silence(service, events),
+        (ServiceType::LoadBalancer, Ok(events), _) => provider::silence(service, events, Timestamp::now()),
         (ServiceType::LoadBalancer, Err(failure), _) => cannot_inspect(&format!("why {place} has no address"), "events", failure),
         (ServiceType::NodePort, _, Err(failure)) => {
             let finding = cannot_inspect(&format!("a node's address for {place}"), "nodes", failure);

@@ -1,11 +1,11 @@
 //! Each finding. Those of deletion and of a lost address are in `server` and `lifecycle`.
 
-use infralb::v1::{ServiceType, State};
+use infralb::v1::{self, ServiceType, State};
 use serde_json::json;
 use testbed::{
     ControlPlane, Setup, eventually,
     fixtures::{kubevirt_cluster, rule, text},
-    path,
+    path, until,
 };
 
 use crate::lab::*;
@@ -44,13 +44,19 @@ async fn each_implementations_event_gives_its_cause_and_remedy() {
             "UnAvailableLoadBalancer",
             "There are no available nodes for LoadBalancer",
             "NO_NODES",
-            "Ready",
+            "a node without the label",
         ),
         (
             "FailedBuildModel",
             "unable to resolve at least one subnet",
             "PROVIDER_ERROR",
-            "kubernetes.io/role/elb",
+            "kubernetes.io/role/internal-elb",
+        ),
+        (
+            "AllocationFailed",
+            "Failed to allocate IP for \"vms/lb\": no available IPs",
+            "ADDRESS_POOL_EXHAUSTED",
+            "family, that its autoAssign is not false, and that its serviceAllocation",
         ),
         ("FailedDeployModel", "AccessDenied", "PROVIDER_ERROR", "IAM"),
         ("NeverHeardOf", "the moon is in the wrong phase", "PROVIDER_ERROR", "log"),
@@ -71,12 +77,14 @@ async fn each_implementations_event_gives_its_cause_and_remedy() {
 
 #[tokio::test]
 async fn ciliums_conditions_count_until_they_turn_true() {
+    const SHARING: &str = "already_allocated_incompatible_service";
     let lab = Lab::new("cilium").await;
     lab.ensure("lb", |_| ()).await;
     let mut watch = lab.watch("lb").await;
     for (kind, status, cilium, reason) in [
         ("cilium.io/IPAMRequestSatisfied", "False", "out_of_ips", "ADDRESS_POOL_EXHAUSTED"),
         ("io.cilium/lb-ipam-request-satisfied", "False", "no_pool", "PROVIDER_ERROR"),
+        ("cilium.io/IPAMRequestSatisfied", "False", SHARING, "PROVIDER_ERROR"),
         ("cilium.io/IPAMRequestSatisfied", "True", "satisfied", "NO_PROVIDER_RESPONSE"),
     ] {
         let condition = json!({"type": kind, "status": status, "reason": cilium, "message": "in Cilium's words", "lastTransitionTime": "2026-01-01T00:00:00Z"});
@@ -86,7 +94,9 @@ async fn ciliums_conditions_count_until_they_turn_true() {
                 json!({"status": {"conditions": [condition]}}),
             )
             .await;
-        watch.finding(reason, if status == "False" { "in Cilium's words" } else { "" }).await;
+        let finding = watch.finding(reason, if status == "False" { cilium } else { "" }).await;
+        assert_eq!(finding.message.contains("in Cilium's words"), status == "False");
+        assert_eq!(finding.remedy.contains("sharing-key"), cilium == SHARING);
     }
 }
 
@@ -116,6 +126,86 @@ async fn a_cause_passes_and_an_earlier_services_events_do_not_count() {
         reasons(&lab.ensure("lb", |_| ()).await.load_balancer.unwrap().findings),
         ["NO_PROVIDER_RESPONSE"]
     );
+}
+
+#[tokio::test]
+async fn a_refusal_outlasts_its_event_and_the_server_at_the_cost_of_one_write() {
+    const REFUSAL: &str = "/metadata/annotations/infralb.io~1refusal";
+    let mut lab = Lab::new("expired").await;
+    lab.use_account(lab.ns, &[rule("get list watch create patch", "services events")]).await;
+    let controller = lab.start_verbose("controller").await;
+    let object =
+        lab.management.owned(kubevirt_cluster(lab.ns, "prod"), "KubeadmControlPlane").await;
+    let service = lab.service("prod-lb");
+    let refuse = async |lab: &Lab| {
+        lab.infra.report(&service, "Warning", "AllocationFailed", "no available IPs").await;
+    };
+    refuse(&lab).await;
+    let before = lab.cause(&object, "AddressPoolExhausted").await;
+    lab.infra.until(&service, |service| service.pointer(REFUSAL).is_some()).await;
+    // MetalLB answers the write by refusing again.
+    refuse(&lab).await;
+    lab.touch(&controller, &object).await;
+
+    // To a watch, an Event that expires is one that is deleted.
+    lab.infra.delete(&path("events", lab.ns, "")).await;
+    lab.server.restart().await;
+    let findings =
+        eventually(async || lab.get("prod-lb", false).await.map_err(|status| status.to_string()));
+    assert_eq!(reasons(&findings.await.findings), ["ADDRESS_POOL_EXHAUSTED"]);
+    until("the controller is back", async || answered(&lab.server, "EnsureLoadBalancer").await > 0)
+        .await;
+    lab.touch(&controller, &object).await;
+    let after = lab.cause(&object, "AddressPoolExhausted").await;
+    assert_eq!(available(&after)["message"], available(&before)["message"]);
+    let patches = INFRA.requests(lab.ns).into_iter().filter(|request| request.starts_with("patch"));
+    assert_eq!(patches.count(), 1);
+
+    lab.infra.assign(&service, json!([{"ip": "192.0.2.42"}])).await;
+    lab.cause(&object, "Available").await;
+    lab.infra.until(&service, |service| service.pointer(REFUSAL).is_none()).await;
+}
+
+#[tokio::test]
+async fn a_success_does_not_erase_the_failure_of_its_own_attempt() {
+    let lab = Lab::new("half-success").await;
+    let announced = r#"announcing from node "host" with protocol "layer2""#;
+    for (name, failure, (success, words), reason) in [
+        ("metallb", "announceFailed", ("nodeAssigned", announced), "PROVIDER_ERROR"),
+        ("cloud", "UnAvailableLoadBalancer", ("EnsuredLoadBalancer", ""), "NO_NODES"),
+    ] {
+        let service = lab.service(name);
+        lab.ensure(name, |_| ()).await;
+        lab.infra.report(&service, "Warning", failure, "it failed").await;
+        lab.infra.report(&service, "Normal", success, words).await;
+        lab.infra.assign(&service, json!([{"ip": "192.0.2.43"}])).await;
+        // A new replica has listed every Event.
+        let replica = lab.replica().await;
+        let request =
+            v1::GetEndpointRequest { r#ref: Some(lab.target(name)), ..Default::default() };
+        let reply = connect(&replica).get_endpoint(request).await.unwrap().into_inner();
+        let balancer = reply.load_balancer.unwrap();
+        assert_eq!((balancer.state(), reasons(&balancer.findings)), (State::Ready, vec![reason]));
+    }
+    let mut watch = lab.watch("cloud").await;
+    lab.infra.report(&lab.service("cloud"), "Normal", "UpdatedLoadBalancer", "").await;
+    watch.until(|balancer| balancer.findings.is_empty()).await;
+}
+
+#[tokio::test]
+async fn a_deletion_that_the_cloud_refuses_is_named_behind_its_finalizer() {
+    let lab = Lab::new("undeletable").await;
+    let service = lab.service("lb");
+    lab.ensure("lb", |_| ()).await;
+    let finalizers = json!(["service.kubernetes.io/load-balancer-cleanup"]);
+    lab.infra.patch(&service, json!({"metadata": {"finalizers": finalizers}})).await;
+    lab.infra.assign(&service, json!([{"ip": "192.0.2.44"}])).await;
+    lab.delete("lb", |_| ()).await;
+    let words = "Error syncing load balancer: failed to delete load balancer: it is protected";
+    lab.infra.report(&service, "Warning", "SyncLoadBalancerFailed", words).await;
+    let findings = lab.watch("lb").await.until(|lb| lb.findings.len() == 2).await.findings;
+    assert_eq!(reasons(&findings), ["FINALIZER_PENDING", "PROVIDER_ERROR"]);
+    assert_says(&findings[1].remedy, &["keeps the cloud from deleting"]);
 }
 
 #[tokio::test]

@@ -10,7 +10,7 @@ use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{ATTEMPTS, create::create, inspect, slice_sync, to_the_end};
+use super::{ATTEMPTS, create::create, inspect, refusal, slice_sync, to_the_end};
 use crate::{
     infra::{
         Session,
@@ -63,7 +63,7 @@ pub async fn ensure(
     let place = found.place.clone();
     let as_of = found.as_of;
     // Most Ensures are repeats, so a Service remembers the request that it satisfies.
-    let done =
+    let mut done =
         if found.service.as_ref().is_some_and(|service| service.satisfies.get() == Some(&hash)) {
             Done { service: found.service, ..Done::default() }
         } else {
@@ -80,6 +80,9 @@ pub async fn ensure(
                 .await
                 .map_err(|error| error.at(&place))?
         };
+    if let Some(service) = &mut done.service {
+        refusal::store(session, request, service).await;
+    }
 
     let mut ensured = Ensured {
         balancer: match &done.service {
