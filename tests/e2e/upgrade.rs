@@ -144,11 +144,22 @@ async fn tenants_work(ns: &'static str, controller: &str, server: &str) {
     edit_and_delete_services(&lab, &tenant).await;
 }
 
-/// Replaces the release by the new programs, which must write neither of the two Services.
+/// The Services but for the record of the published address, which a tenant's gains.
+async fn services(lab: &Lab) -> Vec<Value> {
+    let mut services = lab.infra.list(&lab.service("")).await;
+    for metadata in services.iter_mut().map(|service| &mut service["metadata"]) {
+        metadata["annotations"].as_object_mut().unwrap().remove("infralb.io/published");
+        metadata["managedFields"].take();
+        metadata["resourceVersion"].take();
+    }
+    services
+}
+
+/// Replaces the release by the new programs, which must change neither of the two Services.
 async fn upgrade(lab: &mut Lab, old: Daemon, command: &str) -> Daemon {
     drop(old);
     serve(lab, INFRALB).await;
-    let before = lab.infra.list(&lab.service("")).await;
+    let before = services(lab).await;
     // Later passes start from whatever the new controller has stored in its first.
     let line = format!("{command} --resync 200ms");
     let new = lab.start(&line).await;
@@ -157,7 +168,7 @@ async fn upgrade(lab: &mut Lab, old: Daemon, command: &str) -> Daemon {
             && answered(&lab.server, "EnsureLoadBalancer").await >= 10
     })
     .await;
-    assert_eq!(lab.infra.list(&lab.service("")).await, before);
+    assert_eq!(services(lab).await, before);
     new
 }
 
