@@ -151,6 +151,8 @@ impl Rig {
             assert_eq!(after["metadata"][marks], before["metadata"][marks]);
         }
         self.controller.process.kill();
+        // CAPK looks on the wrong cluster for the VM of a machine that it has not yet worked on.
+        self.infra.until(&self.vms(), |list| list["items"][0].is_object()).await;
         self.delete_cluster().await;
     }
 
