@@ -30,6 +30,6 @@ mod slices;
 mod undo;
 
 pub use calls::{Watcher, delete, ensure, finish_delete, get, list, missing_permissions, prune};
-pub use policy::Policy;
+pub use policy::{Policy, reload_policy};
 pub use registry::{ClusterRegistry, Settings};
 pub use session::Session;

@@ -22,7 +22,7 @@ use tower::ServiceBuilder;
 use self::{auth::Authenticator, call::Handlers, layers::Around};
 use crate::{
     api::{DESCRIPTORS, v1::load_balancer_service_server::LoadBalancerServiceServer},
-    infra::{ClusterRegistry, Policy, Settings},
+    infra::{ClusterRegistry, Policy, Settings, reload_policy},
     k8s::Api,
     model::flag,
     telemetry::{metrics::METRICS, probes},
@@ -63,7 +63,7 @@ pub struct Options {
     /// Serve beyond loopback without TLS or authentication
     #[arg(long, env = "INFRALB_INSECURE", value_parser = clap::builder::BoolishValueParser::new())]
     insecure: bool,
-    /// A YAML file that widens borrowed credentials, and sets or denies annotations
+    /// A YAML file with the rules for each owner, read again as it changes
     #[arg(long, env = "INFRALB_POLICY", value_name = "FILE")]
     policy: Option<PathBuf>,
     /// A namespace whose kubeconfig Secrets every owner may use; may be repeated
@@ -111,13 +111,7 @@ impl Options {
             "refusing to serve on {} without TLS and authentication. Give --tls-cert, --tls-key and --auth kubernetes, or --insecure.",
             self.listen
         );
-        let policy = self.policy.as_ref().map(|path| {
-            let file = std::fs::read(path)
-                .with_context(|| format!("cannot read the policy {}", path.display()))?;
-            Policy::parse(&file).map_err(|words| {
-                anyhow::anyhow!("the policy {} is invalid: {words}", path.display())
-            })
-        });
+        let policy = self.policy.as_deref().map(Policy::load);
         let files = self.tls_cert.clone().zip(self.tls_key.clone());
         let tls = files.map(|(cert, key)| tls::Acceptor::new(cert, key, self.client_ca.clone()));
         Ok(Checked {
@@ -143,12 +137,14 @@ pub async fn run(
     let Checked { options, policy, tls } = checked;
     let max_calls = options.max_calls as usize;
     let settings = Settings {
-        policy,
         shared_namespaces: options.shared_secret_namespace,
         max_clusters: options.max_clusters,
         max_calls_per_cluster: max_calls.div_ceil(4),
     };
-    let registry = ClusterRegistry::new(&api, settings);
+    let registry = ClusterRegistry::new(&api, settings, policy);
+    if let Some(path) = options.policy {
+        tokio::spawn(reload_policy(path, registry.clone()));
+    }
     tokio::spawn(sweep(registry.clone(), options.idle_timeout));
 
     let authenticator = Arc::new(Authenticator::new(

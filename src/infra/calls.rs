@@ -4,6 +4,7 @@ mod create;
 mod delete;
 mod ensure;
 mod inspect;
+mod limit;
 mod permissions;
 mod prune;
 mod read;

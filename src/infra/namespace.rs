@@ -51,7 +51,7 @@ pub async fn create(
     mode: Mode,
     caller: &str,
 ) -> Result<()> {
-    let mut labels = session.registry.settings.policy.namespace_labels(&owner.namespace);
+    let mut labels = session.registry.policy().namespace_labels(&owner.namespace);
     labels.insert(MANAGED_BY.into(), MANAGER.into());
     let manifest = json!({"metadata": {"name": place.namespace, "labels": labels, "annotations": {OWNER: owner.to_string()}}});
     let Err(failure) =

@@ -77,7 +77,9 @@ pub fn create(request: &Ensure, place: &Place) -> Result<Creation> {
     if let Some(address) = &request.published {
         published::ask_again(&mut wished, address);
     }
-    if wished.spec.service_type != ServiceType::ClusterIP {
+    if wished.spec.service_type != ServiceType::ClusterIP
+        && request.imposed.node_ports != Some(false)
+    {
         for (port, asked) in wished.spec.ports.iter_mut().zip(&request.spec.ports) {
             port.node_port = port.node_port.or(asked.preferred_node);
         }

@@ -1,93 +1,44 @@
-//! The operator's policy file.
+//! The operator's policy: what it sets on an owner's Services, and what that owner may ask for.
+//!
+//! `file` parses it, `admit` judges a request and a running Service against it, and `reload`
+//! replaces it when the file changes.
 
-use serde::Deserialize;
+mod addresses;
+mod admit;
+mod file;
+mod reload;
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
+
+use anyhow::{Context, anyhow};
 use wildmatch::WildMatchPattern;
 
-use super::{
-    guard::Guard,
-    service::{MANAGED_BY, MetaKey, Service},
-};
-use crate::{
-    k8s::null_as_default,
-    model::{
-        Finding, FindingReason, Imposed, KEY_PREFIX, Labels, Owner, Reason, Result, Spec,
-        name::{self, Rule},
-        text::{quote, some_of},
-    },
-};
+use self::file::Rule;
+pub use self::{file::Policy, reload::reload_policy};
+use crate::model::{Imposed, Labels, Owner, name};
 
 type Wildcard = WildMatchPattern<'*', '\0'>;
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct Policy {
-    #[serde(deserialize_with = "null_as_default")]
-    borrowed_namespaces: Vec<Checked<NAMESPACE_PATTERN>>,
-    #[serde(deserialize_with = "null_as_default")]
-    namespace_labels: std::collections::BTreeMap<Checked<KEY>, Checked<LABEL_VALUE>>,
-    #[serde(deserialize_with = "null_as_default")]
-    annotations: Annotations,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Annotations {
-    #[serde(deserialize_with = "null_as_default")]
-    deny: Vec<Checked<KEY_PATTERN>>,
-    #[serde(deserialize_with = "null_as_default")]
-    set: std::collections::BTreeMap<Checked<KEY>, String>,
-}
-
-const NAMESPACE_PATTERN: usize = 0;
-const KEY_PATTERN: usize = 1;
-const KEY: usize = 2;
-const LABEL_VALUE: usize = 3;
-
-const RULES: [Rule; 4] = [
-    Rule {
-        holds: |pattern| {
-            (name::DNS_LABEL.holds)(&pattern.replace("{owner}", "a").replace('*', "a"))
-        },
-        expected: "a namespace, in which * and {owner} may stand",
-    },
-    Rule {
-        holds: |pattern| (name::KEY.holds)(&pattern.replace('*', "a").to_ascii_lowercase()),
-        expected: "an annotation's key, in which * may stand",
-    },
-    Rule {
-        holds: |key| {
-            (name::KEY.holds)(&key.replace("{owner}", "a"))
-                && !key.starts_with(KEY_PREFIX)
-                && key != MANAGED_BY
-        },
-        expected: "a label's or annotation's key, and none that infralb reserves",
-    },
-    Rule {
-        holds: |value| (name::WORD.holds)(&value.replace("{owner}", "a")),
-        expected: name::WORD.expected,
-    },
-];
-
-/// Text that is checked as it is parsed, so that an error has its line.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Checked<const RULE: usize>(String);
-
-impl<'de, const RULE: usize> Deserialize<'de> for Checked<RULE> {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = serde_saphyr::Spanned::<String>::deserialize(deserializer)?;
-        if (RULES[RULE].holds)(text.value.trim()) {
-            return Ok(Self(text.value.trim().to_owned()));
-        }
-        let (line, value) = (text.referenced.line(), quote(&text.value));
-        Err(serde::de::Error::custom(format!(
-            "line {line}: {value} must be {}",
-            RULES[RULE].expected
-        )))
-    }
+/// The policy as it holds for one owner.
+#[derive(Clone, Copy)]
+pub struct OwnerPolicy<'a> {
+    policy: &'a Policy,
+    rule: &'a Rule,
+    owner: &'a Owner,
 }
 
 impl Policy {
-    pub fn parse(file: &[u8]) -> Result<Self, String> {
+    /// The error names the file, and the line of a mistake.
+    pub fn load(path: &Path) -> anyhow::Result<Self> {
+        let file = std::fs::read(path)
+            .with_context(|| format!("cannot read the policy {}", path.display()))?;
+        Self::parse(&file)
+            .map_err(|words| anyhow!("the policy {} is invalid: {words}", path.display()))
+    }
+
+    fn parse(file: &[u8]) -> Result<Self, String> {
         let policy: Option<Self> =
             serde_saphyr::from_reader(file).map_err(|error| error.without_snippet().to_string())?;
         Ok(policy.unwrap_or_default())
@@ -95,96 +46,51 @@ impl Policy {
 
     /// Whether borrowed credentials may reach `namespace` for an owner in `owner`.
     pub(super) fn lends(&self, namespace: &str, owner: &str) -> bool {
-        self.borrowed_namespaces
-            .iter()
-            .any(|pattern| Wildcard::new(&pattern.0.replace("{owner}", owner)).matches(namespace))
+        let mut patterns = self.borrowed_namespaces.iter();
+        patterns.any(|pattern| Wildcard::new(&fill(pattern, owner)).matches(namespace))
     }
 
     pub(super) fn namespace_labels(&self, owner: &str) -> Labels {
         let labels = self.namespace_labels.iter();
-        labels
-            .map(|(key, value)| {
-                (key.0.replace("{owner}", owner), value.0.replace("{owner}", owner))
-            })
-            .collect()
+        labels.map(|(key, value)| (fill(key, owner), fill(value, owner))).collect()
     }
 
-    /// Refuses the annotations that are denied.
-    pub(super) fn admit(&self, spec: &Spec) -> Result<()> {
-        let deny = &self.annotations.deny;
-        let denied = |key: &&String| {
-            deny.iter().any(|pattern| Wildcard::new_case_insensitive(&pattern.0).matches(key))
-        };
-        let refused: Vec<_> = spec.annotations.keys().filter(denied).collect();
-        if refused.is_empty() {
-            return Ok(());
-        }
-        Err(Reason::PolicyDenied.error(format!(
-            "the server's policy denies the annotation {}. Remove it, or ask the operator to allow it.",
-            some_of(&refused)
-        )))
-    }
-
-    /// What it sets on the Services of `owner`.
-    pub(super) fn imposed(&self, owner: &Owner) -> Imposed {
-        let fill = |text: &str| text.replace("{owner}", &owner.namespace);
-        let annotations =
-            self.annotations.set.iter().map(|(key, value)| (fill(&key.0), fill(value)));
-        Imposed { labels: Labels::new(), annotations: annotations.collect() }
+    pub(super) fn of<'a>(&'a self, owner: &'a Owner) -> OwnerPolicy<'a> {
+        let rule = self.rules.iter().find(|rule| rule.owners.matches(owner));
+        OwnerPolicy { policy: self, rule: rule.unwrap_or(&self.no_rule), owner }
     }
 }
 
-/// Names the part of `imposed` that `service` lacks because it would cost an address.
-pub fn deferred(service: &Service, imposed: &Imposed) -> Option<Finding> {
-    let mut left_off = Vec::new();
-    for key in MetaKey::all(&imposed.labels, &imposed.annotations) {
-        let value = key.get(&imposed.labels, &imposed.annotations);
-        if key.get(&service.meta.labels, &service.meta.annotations) == value {
-            continue;
-        }
-        let mut next = service.clone();
-        key.set(&mut next.meta.labels, &mut next.meta.annotations, value);
-        if Guard::all(service, None).harm(&next).is_some() {
-            left_off.push(key.to_string());
+impl OwnerPolicy<'_> {
+    /// What it sets on the owner's Services.
+    pub fn imposed(self) -> Imposed {
+        let namespace = &self.owner.namespace;
+        let annotations = self.policy.annotations.set.iter().chain(&self.rule.annotations.set);
+        Imposed {
+            labels: self.labels().filter(is_valid_label).collect(),
+            annotations: annotations
+                .map(|(key, value)| (fill(key, namespace), fill(value, namespace)))
+                .collect(),
+            class: self.rule.class.as_deref().map(Into::into),
+            node_ports: self.rule.node_ports,
         }
     }
-    (!left_off.is_empty()).then(|| {
-        FindingReason::PolicyDeferred.finding(
-            format!("The policy sets {}, which is left off {} because it could take its address away.", some_of(&left_off), service.place()),
-            "Nothing is needed: the policy holds for new Services. To apply it here, delete the load balancer and make it again, with a new address.",
-        )
-    })
+
+    pub fn max_load_balancers(self) -> Option<usize> {
+        self.rule.max_load_balancers
+    }
+
+    fn labels(self) -> impl Iterator<Item = (String, String)> {
+        let namespace = &self.owner.namespace;
+        self.rule.labels.iter().map(|(key, value)| (fill(key, namespace), fill(value, namespace)))
+    }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+fn fill(text: &str, owner_namespace: &str) -> String {
+    text.replace("{owner}", owner_namespace)
+}
 
-    #[test]
-    fn a_file_as_users_save_it_gives_the_same_policy() {
-        for text in [
-            "borrowedNamespaces: [\"{owner}-*\"]\n",
-            "\u{feff}---\r\nborrowedNamespaces:\r\n  - ' {owner}-* '\r\nannotations:\r\n  deny:\r\nnamespaceLabels: ~\r\n",
-            r#"{"borrowedNamespaces": ["{owner}-*"], "annotations": null}"#,
-        ] {
-            let policy = Policy::parse(text.as_bytes()).unwrap();
-            assert!(policy.lends("lab-vms", "lab") && !policy.lends("other-vms", "lab"), "{text}");
-        }
-        for empty in ["", "# nothing yet\n", "{}"] {
-            assert!(!Policy::parse(empty.as_bytes()).unwrap().lends("lab-vms", "lab"));
-        }
-    }
-
-    #[test]
-    fn a_mistake_is_named_with_its_line() {
-        for (words, mistake) in [
-            ("borrowedNamespace", "borrowedNamespace: [a]"),
-            ("{ownr}", "borrowedNamespaces: ['{ownr}-*']"),
-            ("infralb.io/owner", "annotations: {set: {infralb.io/owner: x}}"),
-            ("not valid!", "namespaceLabels: {team: not valid!}"),
-        ] {
-            let error = Policy::parse(format!("# a comment\n{mistake}\n").as_bytes()).unwrap_err();
-            assert!(error.contains("line 2") && error.contains(words), "{error}");
-        }
-    }
+/// A long namespace can make a label too long, and Kubernetes would then refuse every write.
+fn is_valid_label((key, value): &(String, String)) -> bool {
+    (name::KEY.holds)(key) && (name::WORD.holds)(value)
 }

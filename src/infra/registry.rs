@@ -25,7 +25,6 @@ use crate::{
 };
 
 pub struct Settings {
-    pub policy: Policy,
     /// The namespaces whose Secrets every owner may use.
     pub shared_namespaces: Vec<String>,
     pub max_clusters: usize,
@@ -34,6 +33,7 @@ pub struct Settings {
 
 pub struct ClusterRegistry {
     pub(super) settings: Settings,
+    policy: RwLock<Arc<Policy>>,
     pub(super) secrets: Secrets,
     /// The server's own cluster, which is also the management cluster.
     own: Arc<Cluster>,
@@ -61,11 +61,12 @@ struct Route {
 }
 
 impl ClusterRegistry {
-    pub fn new(api: &Api, settings: Settings) -> Arc<Self> {
+    pub fn new(api: &Api, settings: Settings, policy: Policy) -> Arc<Self> {
         let own =
             Arc::new(Cluster::new(api.clone(), Arc::default(), settings.max_calls_per_cluster));
         Arc::new(Self {
             settings,
+            policy: RwLock::new(Arc::new(policy)),
             secrets: Secrets::new(api),
             own,
             known: RwLock::default(),
@@ -73,6 +74,18 @@ impl ClusterRegistry {
             landmarks: Mutex::default(),
             followed: Mutex::default(),
         })
+    }
+
+    pub(super) fn policy(&self) -> Arc<Policy> {
+        self.policy.read().clone()
+    }
+
+    /// Also has each stream look again, since its findings and its reach follow the policy.
+    pub(super) fn set_policy(&self, policy: Policy) {
+        *self.policy.write() = Arc::new(policy);
+        for cluster in self.all() {
+            cluster.signals.wake(&Key::default());
+        }
     }
 
     /// No `owner_namespace` stands for a caller that may list in all namespaces.

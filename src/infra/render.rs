@@ -85,7 +85,15 @@ pub fn render(request: &Ensure, keys: &Keys, current: Option<&Service>, kept: &[
     if writes("selector", !spec.selector.is_empty() || spec.vm_backends.is_some()) {
         to.selector.clone_from(&spec.selector);
     }
-    if writes("loadBalancerClass", spec.class.is_some()) {
+    let is_balancer = to.service_type == ServiceType::LoadBalancer;
+    // A class cannot change, so the policy gives one only at first, and that outlasts its rule.
+    if is_balancer && current.spec.service_type == ServiceType::LoadBalancer {
+        applied.policy_class = before.policy_class;
+    } else if is_balancer && request.imposed.class.is_some() {
+        applied.policy_class = true;
+        to.load_balancer_class.clone_from(&request.imposed.class);
+    }
+    if !applied.policy_class && writes("loadBalancerClass", spec.class.is_some()) {
         to.load_balancer_class.clone_from(&spec.class);
     }
     if writes("loadBalancerSourceRanges", !spec.source_ranges.is_empty()) {
@@ -113,10 +121,12 @@ pub fn render(request: &Ensure, keys: &Keys, current: Option<&Service>, kept: &[
         }
     }
     // Node ports that exist stay, as in Kubernetes: a load balancer may be sending to them.
-    if writes("allocateLoadBalancerNodePorts", spec.allocate_node_ports.is_some()) {
-        to.allocate_load_balancer_node_ports = spec.allocate_node_ports.or(Some(true));
+    let allocates =
+        if is_balancer { request.imposed.node_ports.or(spec.allocate_node_ports) } else { None };
+    if writes("allocateLoadBalancerNodePorts", allocates.is_some()) {
+        to.allocate_load_balancer_node_ports = allocates.or(Some(true));
     }
-    if to.service_type != ServiceType::LoadBalancer {
+    if !is_balancer {
         to.allocate_load_balancer_node_ports = None;
     }
     if to.service_type == ServiceType::ClusterIP

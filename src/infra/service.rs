@@ -144,6 +144,9 @@ pub struct Applied {
     /// The labels and annotations that are there because of the policy, not the caller.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub policy: BTreeSet<MetaKey>,
+    /// Whether the class is the policy's, so that the caller's does not count.
+    #[serde(rename = "policyClass", skip_serializing_if = "std::ops::Not::not")]
+    pub policy_class: bool,
 }
 
 /// A label or an annotation, by its key.

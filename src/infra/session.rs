@@ -8,7 +8,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::{
     ClusterRegistry,
     cluster::{Cluster, Found, Read},
-    describe, policy,
+    describe,
     recovery::{self, Holder},
     service::{OWNER, Service},
 };
@@ -52,9 +52,10 @@ impl Session {
 
     /// The request with what the operator's policy adds to it.
     pub fn apply_policy(&self, mut request: Ensure) -> Result<Arc<Ensure>> {
-        let policy = &self.registry.settings.policy;
-        policy.admit(&request.spec)?;
-        request.imposed = policy.imposed(&request.target.owner);
+        let policy = self.registry.policy();
+        let owners = policy.of(&request.target.owner);
+        owners.admit_spec(&request.spec)?;
+        request.imposed = owners.imposed();
         Ok(Arc::new(request))
     }
 
@@ -97,7 +98,7 @@ impl Session {
     pub(super) fn reaches(&self, namespace: &str) -> bool {
         self.borrower.as_ref().is_none_or(|borrower| {
             namespace == &*self.default_namespace
-                || self.registry.settings.policy.lends(namespace, borrower)
+                || self.registry.policy().lends(namespace, borrower)
         })
     }
 
@@ -133,8 +134,7 @@ impl Session {
             }
         }
         if let Some(owner) = &balancer.owner {
-            let imposed = self.registry.settings.policy.imposed(owner);
-            balancer.findings.extend(policy::deferred(service, &imposed));
+            balancer.findings.extend(self.registry.policy().of(owner).findings(service));
         }
         balancer
     }

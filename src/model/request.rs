@@ -76,6 +76,9 @@ pub enum Create {
 pub struct Imposed {
     pub labels: Labels,
     pub annotations: Labels,
+    /// Only for a Service that becomes a load balancer, since it cannot change.
+    pub class: Option<String>,
+    pub node_ports: Option<bool>,
 }
 
 /// Recognizes a Service that an earlier manager made. An empty field matches any.

@@ -23,6 +23,7 @@ pub struct Metrics {
     pub time_to_address: Histogram,
     pub streams: Gauge,
     pub clusters: Gauge,
+    pub policy_broken: Gauge,
     pub reconciles: Family<Labels<2>, Counter>,
     pub leader: Gauge,
     pub blocked: Gauge,
@@ -42,6 +43,7 @@ impl Metrics {
             time_to_address: Histogram::new(exponential_buckets(1.0, 2.0, 12)),
             streams: Gauge::default(),
             clusters: Gauge::default(),
+            policy_broken: Gauge::default(),
             reconciles: Family::default(),
             leader: Gauge::default(),
             blocked: Gauge::default(),
@@ -74,6 +76,11 @@ impl Metrics {
             "cached_clusters",
             "Sets of infra credentials that have a client",
             self.clusters.clone(),
+        );
+        registry.register(
+            "policy_broken",
+            "1 while the policy file cannot be loaded, and an earlier one is in force",
+            self.policy_broken.clone(),
         );
         registry
     }

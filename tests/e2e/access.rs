@@ -206,7 +206,7 @@ async fn a_mistake_stops_the_start_and_is_named() {
 #[tokio::test]
 async fn the_policy_lends_namespaces_labels_them_and_rules_annotations() {
     let files = Scratch::default();
-    let policy = files.write("policy.yaml", include_str!("../../examples/policy.yaml"));
+    let policy = files.write("policy.yaml", include_str!("../cases/policy-without-rules.yaml"));
     let lab = Lab::with_flags("ruled", &format!("--policy {policy}")).await;
     let ensure = async |namespace: &str, key: &str| {
         lab.try_ensure("lb", |request| {

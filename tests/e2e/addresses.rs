@@ -6,6 +6,7 @@
 mod edits;
 mod random;
 mod recovery;
+mod rules;
 mod scene;
 mod site;
 mod takeover;
@@ -54,5 +55,6 @@ against_both! {
     tenants::a_deleted_infra_service_returns_on_its_address,
     tenants::a_tenant_is_warned_when_its_address_has_been_taken,
     tenants::a_tenant_may_ask_for_another_address,
+    rules::two_tenants_get_two_pools_and_a_reserved_address_survives_a_restore,
     random::random_edits_policies_and_take_overs_move_no_address,
 }

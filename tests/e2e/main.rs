@@ -19,6 +19,7 @@ mod leader;
 mod lifecycle;
 mod limits;
 mod packets;
+mod policy;
 mod readme;
 mod real;
 mod requests;

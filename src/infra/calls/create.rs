@@ -6,7 +6,10 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use super::ensure::{Call, Done};
+use super::{
+    ensure::{Call, Done},
+    limit,
+};
 use crate::{
     infra::{cluster::key, contest::Write, namespace, plan, service::Service},
     k8s::{Failure, Kind, Mode, Written},
@@ -26,6 +29,7 @@ pub async fn create(call: &Call, place: &Place) -> Result<Done> {
     let request = &call.request;
     let cluster = &call.session.cluster;
     let creation = plan::create(request, place)?;
+    let reservation = limit::reserve(call, place).await?;
     if matches!(request.create, Create::Never) && !request.dry_run {
         return Ok(Done::default());
     }
@@ -86,12 +90,20 @@ pub async fn create(call: &Call, place: &Place) -> Result<Done> {
     if reply.mode == Mode::DryRun {
         return Ok(checked(call, warnings));
     }
+    let service = cluster.remember(written.object);
+    if let Some(reservation) = reservation {
+        reservation.confirm(call, &service).await?;
+    }
     // Only a Service that is made again can be part of a fight.
     if request.published.is_some() || request.infra_id.is_some() {
         cluster.contests.lock().wrote(key(place), write, Instant::now());
     }
-    let service = Some(cluster.remember(written.object));
-    Ok(Done { service, outcome: EnsureOutcome::Created, warnings, ..Done::default() })
+    Ok(Done {
+        service: Some(service),
+        outcome: EnsureOutcome::Created,
+        warnings,
+        ..Done::default()
+    })
 }
 
 /// With a token that has run out, the create is only checked. The caller then learns of a refusal

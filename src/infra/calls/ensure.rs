@@ -18,7 +18,7 @@ use crate::{
         contest::{self, Write},
         describe, namespace,
         plan::{self, Facts},
-        policy, pools,
+        pools,
         render::{self, Patch},
         service::Service,
     },
@@ -112,7 +112,9 @@ pub async fn ensure(
     balancer.infra_id = Some(session.infra_id(request.infra_id.as_ref()).await);
     if !service.is_owned_by(&request.target.owner) {
         // A dry run of a take-over.
-        balancer.findings.extend(policy::deferred(service, &request.imposed));
+        balancer
+            .findings
+            .extend(session.registry.policy().of(&request.target.owner).findings(service));
     } else if service.has_own_slices() && !request.dry_run {
         Box::pin(slice_sync::start(session, &request.target, service)).await?;
     }
@@ -188,6 +190,11 @@ impl Call {
         if !service.as_ref().is_some_and(|service| service.is_owned_by(&request.target.owner)) {
             self.session.cluster.require_same(request.infra_id.as_ref(), place).await?;
         }
+        self.session
+            .registry
+            .policy()
+            .of(&request.target.owner)
+            .admit(request, service.as_deref())?;
         let Some(current) = service else { return create(self, place).await };
         let update = plan::update(request, place, current, &self.facts(place, current).await?)?;
         let mut done = Done { service: Some(current.clone()), ..Done::default() };
@@ -270,6 +277,10 @@ impl Call {
 fn rests_on_cache(reason: Reason) -> bool {
     matches!(
         reason,
-        Reason::NameTaken | Reason::WouldDisrupt | Reason::ImmutableField | Reason::InfraChanged
+        Reason::NameTaken
+            | Reason::WouldDisrupt
+            | Reason::ImmutableField
+            | Reason::InfraChanged
+            | Reason::PolicyDenied
     )
 }

@@ -88,7 +88,7 @@ impl Scene {
         format!("{}-{name}", self.lab.ns)
     }
 
-    fn range(&self, first: u8) -> String {
+    pub fn range(&self, first: u8) -> String {
         format!("{}-{}", self.ip(first), self.ip(first + 49))
     }
 
@@ -111,6 +111,12 @@ impl Scene {
     pub async fn restart_with_policy(&mut self, annotations: &Value) {
         self.files.write("policy.yaml", json!({"annotations": {"set": annotations}}).to_string());
         self.lab.server.restart().await;
+    }
+
+    /// Replaces the policy, and waits until the running server has it.
+    pub async fn set_rules(&mut self, rules: &[Value]) {
+        self.files.write("policy.yaml", json!({"rules": rules}).to_string());
+        self.lab.server.process.says(&format!("rules={}", rules.len())).await;
     }
 
     /// Makes a cluster from the usual KubevirtCluster after `edit`, and waits until it runs.

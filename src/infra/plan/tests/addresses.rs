@@ -3,10 +3,7 @@
 use k8s_openapi::jiff::SignedDuration;
 
 use super::*;
-use crate::{
-    infra::policy,
-    model::{Imposed, Ingress},
-};
+use crate::model::{Imposed, Ingress};
 
 const OWN: &str = "192.0.2.5";
 const POOL: &str = "metallb.io/address-pool";
@@ -135,7 +132,6 @@ fn the_policy_leaves_off_only_what_would_move_an_address_and_holds_for_new_servi
     let unpublished = Ensure { imposed: imposed.clone(), ..request(api_port()) };
     let next = ensured(&unpublished, &running(api_port()), &Facts::default());
     assert_eq!([next.meta.annotation(POOL), next.meta.annotation("note")], [None, Some("a")]);
-    assert!(policy::deferred(&next, &imposed).unwrap().message.contains(POOL));
     assert_eq!(
         ensured(&request(api_port()), &next, &Facts::default()).meta.annotation("note"),
         None

@@ -1,0 +1,190 @@
+//! Judges a request by the policy. What a running Service already has is never refused, since a
+//! refusal would also stop its backends and ports from following.
+
+use super::{
+    OwnerPolicy,
+    addresses::{Ask, asks},
+    is_valid_label,
+};
+use crate::{
+    infra::{
+        guard::Guard,
+        service::{MetaKey, Service},
+    },
+    model::{
+        AddressKind, Ensure, Error, Finding, FindingReason, Imposed, IpFamily, Reason, Result,
+        ServiceType, Spec, same_host,
+        text::{quote, some_of},
+    },
+};
+
+impl OwnerPolicy<'_> {
+    /// Refuses the annotations that the file denies to everyone, also on a running Service.
+    pub fn admit_spec(self, spec: &Spec) -> Result<()> {
+        let keys = spec.annotations.keys();
+        deny_annotations(
+            &keys.filter(|key| self.policy.annotations.denies(key)).collect::<Vec<_>>(),
+        )
+    }
+
+    /// Refuses what the owner's rule does not allow. `current` is the Service that would be changed.
+    pub fn admit(self, request: &Ensure, current: Option<&Service>) -> Result<()> {
+        let mut denied = Vec::new();
+        for (key, value) in &request.spec.annotations {
+            let has_it = current.is_some_and(|service| service.meta.annotation(key) == Some(value));
+            if self.rule.annotations.denies(key) && !has_it {
+                denied.push(key);
+            }
+        }
+        deny_annotations(&denied)?;
+        self.admit_addresses(request, current)?;
+        if self.rule.node_ports == Some(false) && takes_node_ports(request, current) {
+            return Err(Reason::PolicyDenied.error(format!(
+                "the server's policy gives {} no further node ports. Use type LoadBalancer or ClusterIP without a node port, or ask the operator to allow them.",
+                self.owner
+            )));
+        }
+        Ok(())
+    }
+
+    fn admit_addresses(self, request: &Ensure, current: Option<&Service>) -> Result<()> {
+        let ip = request.spec.load_balancer_ip.map(|ip| ip.to_string());
+        let mut asked = asks(ip.as_deref(), &request.spec.annotations);
+        // A published IP that the Service lacks is asked for.
+        if let Some(published) = &request.published
+            && published.kind == AddressKind::Ingress
+            && IpFamily::of(&published.endpoint.host).is_some()
+        {
+            asked.push(Ask { by: "published_address", address: &published.endpoint.host });
+        }
+        for ask in asked {
+            if !self.allows_address(ask.address)
+                && !current.is_some_and(|service| has(service, ask))
+            {
+                return Err(self.address_denied(ask));
+            }
+        }
+        Ok(())
+    }
+
+    fn address_denied(self, Ask { by, address }: Ask) -> Error {
+        Reason::PolicyDenied.error(format!(
+            "the server's policy does not let {} ask for the address {} (by {by}). Ask for one of its own or for none, or ask the operator to add it to `addresses` in this owner's rule.",
+            self.owner,
+            quote(address)
+        ))
+    }
+
+    /// Says what `service` has, or lacks, against the policy.
+    pub fn findings(self, service: &Service) -> impl Iterator<Item = Finding> + use<> {
+        let too_long = self.labels().find(|label| !is_valid_label(label)).map(|(key, _)| {
+            FindingReason::PolicyDeferred.finding(
+                format!(
+                    "The policy's label {} is left off {}, because {{owner}} makes it too long.",
+                    quote(&key),
+                    service.place()
+                ),
+                "Shorten it in the policy: Kubernetes allows 63 characters.",
+            )
+        });
+        [deferred(service, &self.imposed()), self.tolerated(service), too_long]
+            .into_iter()
+            .flatten()
+    }
+
+    /// Names what the rule would refuse on a new Service.
+    fn tolerated(self, service: &Service) -> Option<Finding> {
+        let mut kept = Vec::new();
+        for key in service.meta.annotations.keys() {
+            let is_callers = || {
+                let applied = service.applied();
+                applied.annotations.contains(key)
+                    && !applied.policy.contains(&MetaKey::Annotation(key.clone()))
+            };
+            if self.rule.annotations.denies(key) && is_callers() {
+                kept.push(format!("the annotation {key}"));
+            }
+        }
+        for ask in asks_of(service) {
+            if !self.allows_address(ask.address) && has(service, ask) {
+                kept.push(format!("its request for {}", quote(ask.address)));
+            }
+        }
+        if self.rule.node_ports == Some(false) && service.spec.service_type == ServiceType::NodePort
+        {
+            kept.push("the type NodePort".into());
+        }
+        (!kept.is_empty()).then(|| {
+            FindingReason::PolicyDeferred.finding(
+                format!("{} keeps {}, which the policy refuses to new Services.", service.place(), some_of(&kept)),
+                "Allow that in the owner's rule or stop asking for it. Until then, the Service cannot be made again if it is deleted.",
+            )
+        })
+    }
+}
+
+fn deny_annotations(keys: &[&String]) -> Result<()> {
+    if keys.is_empty() {
+        return Ok(());
+    }
+    Err(Reason::PolicyDenied.error(format!(
+        "the server's policy denies the annotation {}. Remove it, or ask the operator to allow it.",
+        some_of(keys)
+    )))
+}
+
+fn asks_of(service: &Service) -> Vec<Ask<'_>> {
+    asks(service.spec.load_balancer_ip.as_deref(), &service.meta.annotations)
+}
+
+/// Whether the address is the Service's already. A stored one was admitted when it was stored, and
+/// a cloud can show a hostname for the IP that was asked for.
+fn has(service: &Service, ask: Ask) -> bool {
+    let is_stored = service.published().is_some_and(|stored| {
+        stored.kind == AddressKind::Ingress && stored.endpoint.has_host(ask.address)
+    });
+    is_stored
+        || service.ingress_hosts().any(|host| same_host(host, ask.address))
+        || (!service.ingress.is_empty() && asks_of(service).contains(&ask))
+}
+
+/// Whether the request would take a node port although `allocateLoadBalancerNodePorts` is false.
+fn takes_node_ports(request: &Ensure, current: Option<&Service>) -> bool {
+    let spec = &request.spec;
+    let ports = current.iter().flat_map(|service| &service.spec.ports);
+    let held: Vec<_> = ports.filter_map(|port| port.node_port).collect();
+    let service_type = spec.service_type.or(current.map(|service| service.spec.service_type));
+    let asks_again = current.is_none()
+        && request.published.as_ref().is_some_and(|published| published.kind == AddressKind::Node);
+    asks_again
+        || (service_type == Some(ServiceType::NodePort) && spec.ports.len() > held.len())
+        || spec.ports.iter().filter_map(|port| port.node).any(|asked| !held.contains(&asked))
+}
+
+/// Names the part of `imposed` that `service` lacks because it would cost an address.
+fn deferred(service: &Service, imposed: &Imposed) -> Option<Finding> {
+    let mut left_off = Vec::new();
+    if let Some(class) = &imposed.class
+        && service.spec.service_type == ServiceType::LoadBalancer
+        && service.spec.load_balancer_class.as_ref() != Some(class)
+    {
+        left_off.push(format!("the class {class}"));
+    }
+    for key in MetaKey::all(&imposed.labels, &imposed.annotations) {
+        let value = key.get(&imposed.labels, &imposed.annotations);
+        if key.get(&service.meta.labels, &service.meta.annotations) == value {
+            continue;
+        }
+        let mut next = service.clone();
+        key.set(&mut next.meta.labels, &mut next.meta.annotations, value);
+        if Guard::all(service, None).harm(&next).is_some() {
+            left_off.push(key.to_string());
+        }
+    }
+    (!left_off.is_empty()).then(|| {
+        FindingReason::PolicyDeferred.finding(
+            format!("The policy sets {}, which is left off {} because it could take its address away.", some_of(&left_off), service.place()),
+            "Nothing is needed: the policy holds for new Services. To apply it here, delete the load balancer and make it again, with a new address.",
+        )
+    })
+}
