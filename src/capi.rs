@@ -19,5 +19,5 @@ pub use self::{
     infra_cluster::{AVAILABLE, FINALIZER, InfraCluster, MANAGED_BY},
     intent::{Intent, Subject, changes_beside_owner},
     placement::{PLACEMENT, Placement, TENANT_PLACEMENT, TenantPlacement},
-    serving::{SERVING, is_coming_up, serving},
+    serving::{SERVING, is_coming_up, serving, suspects},
 };

@@ -2,20 +2,26 @@
 
 mod args;
 mod calls;
+mod check;
+mod choose;
+mod connection;
 mod daemon;
 mod daemon_args;
 mod explain;
+mod fleet;
 mod kubeconfig;
 mod output;
 mod progress;
+mod report;
+mod status;
 
 use std::{io::Write, process::ExitCode};
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tonic::Code;
 
-use self::{daemon_args::DaemonCommand, output::BAD};
-use crate::{api::status::CallError, model::text};
+use self::{connection::Invocation, daemon_args::DaemonCommand, output::BAD};
+use crate::{api::status::CallError, k8s::Failure, model::text};
 
 /// Load balancers for Kubernetes clusters that run as VMs
 #[derive(Parser)]
@@ -30,11 +36,28 @@ const EXIT_CODES: &str = "Exit codes:
   1  failed
   2  wrong arguments
   3  no such load balancer
-  4  not working yet: a --wait ran out, or explain found a broken link
-  5  the server or the infra cluster is unavailable; worth retrying";
+  4  needs attention: status, check or explain found something, or a --wait ran out
+  5  the server or a cluster is unavailable; worth retrying";
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show every cluster's load balancers, on whatever infra cluster, worst first
+    #[command(after_help = "It needs only your kubeconfig, unless you give --server.
+
+Examples:
+  infralb status -A
+  infralb status -n lab -o json")]
+    Status(status::Status),
+    /// Say what credentials lack, and what a take-over or a policy would change
+    #[command(
+        after_help = "It writes nothing, and needs only your kubeconfig, unless you give --server.
+
+Examples:
+  infralb check -A
+  infralb check -A --policy policy.yaml
+  infralb check -n lab --rbac > rbac.yaml"
+    )]
+    Check(check::Check),
     /// Make a load balancer match its flags, creating it if need be
     #[command(after_help = "Examples:
   infralb ensure web -n lab --port 443:8443 --selector app=web --wait
@@ -59,10 +82,15 @@ enum Command {
   infralb delete web -n lab --wait
   infralb delete web -n lab --keep-service")]
     Delete(args::Delete),
+    /// Delete all of one owner's load balancers on one infra cluster
+    #[command(after_help = "Examples:
+  infralb prune --owner kubevirtcluster/gone -n lab --secret infra --local
+  infralb prune --owner web -n lab --keep web --dry-run")]
+    Prune(args::Prune),
     /// Show the chain from credentials to backends, and where it breaks
     #[command(after_help = "Examples:
   infralb explain web -n lab
-  infralb explain kubevirtcluster/prod -n lab")]
+  infralb explain cluster/prod -n lab --local")]
     Explain(args::Named),
     #[command(flatten)]
     Daemon(Box<DaemonCommand>),
@@ -83,9 +111,15 @@ enum Exit {
     NotWorking = 4,
 }
 
+/// The exit code of a failure that is worth retrying.
+const UNAVAILABLE: u8 = 5;
+
 /// Runs the `infralb` command.
 pub fn main() -> ExitCode {
-    let error = match run(Arguments::parse().command) {
+    let matches = Arguments::command().bin_name(Invocation::program()).get_matches();
+    let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let flags = matches.subcommand().map_or(&matches, |(_, flags)| flags);
+    let error = match run(arguments.command, &Invocation::of(flags)) {
         Ok(exit) => return ExitCode::from(exit as u8),
         Err(error) => error,
     };
@@ -99,24 +133,33 @@ pub fn main() -> ExitCode {
     let call = error.downcast_ref::<CallError>();
     let reason = call.map(|call| format!(" ({})", call.reason)).unwrap_or_default();
     anstream::eprintln!("{BAD}error{reason}:{BAD:#} {}", text::plain(&format!("{error:#}")));
-    ExitCode::from(call.map_or(1, exit_code))
+    if call.is_some_and(CallError::is_server_unreachable) {
+        anstream::eprintln!("With --local, this command needs no server, only your kubeconfig.");
+    }
+    match error.downcast_ref() {
+        Some(Failure::Unreachable(_) | Failure::Throttled(_)) => ExitCode::from(UNAVAILABLE),
+        _ => ExitCode::from(call.map_or(1, exit_code)),
+    }
 }
 
 fn exit_code(error: &CallError) -> u8 {
     match error.code {
         Code::NotFound => Exit::NotFound as u8,
-        _ if error.is_outage() => 5,
+        _ if error.is_outage() => UNAVAILABLE,
         _ => 1,
     }
 }
 
-fn run(command: Command) -> anyhow::Result<Exit> {
+fn run(command: Command, invocation: &Invocation) -> anyhow::Result<Exit> {
     match command {
+        Command::Status(args) => once(status::run(args, invocation)),
+        Command::Check(args) => once(check::run(args, invocation)),
         Command::Ensure(args) => once(calls::ensure(*args)),
         Command::Get(args) => once(calls::get(args)),
-        Command::List(args) => once(calls::list(args)),
+        Command::List(args) => once(calls::list(args, invocation)),
         Command::Watch(args) => once(calls::watch(args)),
         Command::Delete(args) => once(calls::delete(args)),
+        Command::Prune(args) => once(calls::prune(args)),
         Command::Explain(args) => once(explain::run(args)),
         Command::Daemon(command) => command.run(),
         Command::Completion { shell } => {
@@ -129,7 +172,11 @@ fn run(command: Command) -> anyhow::Result<Exit> {
 }
 
 fn once(call: impl Future<Output = anyhow::Result<Exit>>) -> anyhow::Result<Exit> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(call)
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(call);
+    // The look-up of a dead cluster's name may still be running.
+    runtime.shutdown_background();
+    result
 }
 
 #[cfg(test)]

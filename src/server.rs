@@ -4,6 +4,7 @@ mod auth;
 mod call;
 mod handlers;
 mod layers;
+pub mod local;
 mod stream;
 mod tls;
 

@@ -19,7 +19,7 @@ use tonic::{
 };
 
 use super::{
-    Remote, legacy,
+    Remote, legacy, remote,
     status::CallError,
     v1::{self, load_balancer_service_client::LoadBalancerServiceClient as Stub},
 };
@@ -65,17 +65,26 @@ enum Delivery {
 impl Client {
     /// Opens `each` connections to every server, when they are first needed.
     pub fn new(remote: Remote, each: usize) -> anyhow::Result<Self> {
-        let connections =
-            Mutex::new(Connections { files: remote.modified(), stubs: remote.channels(each)? });
-        let client = Self(Arc::new(Pool {
-            remote,
-            each,
-            connections,
-            next: AtomicUsize::new(0),
-            token: Mutex::default(),
-        }));
+        let connections = Connections { files: remote.modified(), stubs: remote.channels(each)? };
+        let client = Self::with(remote, each, connections);
         client.token()?;
         Ok(client)
+    }
+
+    /// For a server in this process.
+    pub fn over(channel: Channel) -> Self {
+        let connections = Connections { files: Vec::new(), stubs: vec![remote::stub(channel)] };
+        Self::with(Remote::default(), 1, connections)
+    }
+
+    fn with(remote: Remote, each: usize, connections: Connections) -> Self {
+        Self(Arc::new(Pool {
+            remote,
+            each,
+            connections: Mutex::new(connections),
+            next: AtomicUsize::new(0),
+            token: Mutex::default(),
+        }))
     }
 
     pub async fn ensure(

@@ -14,19 +14,19 @@ use tonic::{
 use super::v1::load_balancer_service_client::LoadBalancerServiceClient as Stub;
 use crate::model::{Error, Reason};
 
+const DEFAULT_SERVER: &str = "http://127.0.0.1:50051";
 const PING: Duration = Duration::from_secs(5);
 
 /// How to reach the server.
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Server")]
 pub struct Remote {
-    /// The infralb server; several replicas may be separated by commas
     #[arg(
         long,
         env = "INFRALB_SERVER",
         value_name = "URL",
         value_delimiter = ',',
-        default_value = "http://127.0.0.1:50051"
+        help = format!("The infralb server; several replicas may be separated by commas [default: {DEFAULT_SERVER}]")
     )]
     server: Vec<String>,
     /// The PEM certificates that sign the server's [default: the system's]
@@ -44,6 +44,11 @@ pub struct Remote {
 }
 
 impl Remote {
+    /// Whether `--server` was given.
+    pub fn is_named(&self) -> bool {
+        !self.server.is_empty()
+    }
+
     /// When each certificate file was last changed.
     pub(super) fn modified(&self) -> Vec<Option<SystemTime>> {
         let files = [&self.server_ca, &self.client_cert, &self.client_key];
@@ -72,15 +77,11 @@ impl Remote {
     }
 
     pub(super) fn channels(&self, each: usize) -> anyhow::Result<Vec<Stub<Channel>>> {
-        let endpoints = self
-            .server
-            .iter()
-            .map(|url| self.endpoint(url.trim()))
-            .collect::<anyhow::Result<Vec<_>>>()?;
+        let urls = if self.is_named() { self.server.clone() } else { vec![DEFAULT_SERVER.into()] };
+        let endpoints =
+            urls.iter().map(|url| self.endpoint(url.trim())).collect::<anyhow::Result<Vec<_>>>()?;
         let connections = endpoints.iter().cycle().take(each * endpoints.len());
-        Ok(connections
-            .map(|endpoint| Stub::new(endpoint.connect_lazy()).max_decoding_message_size(64 << 20))
-            .collect())
+        Ok(connections.map(|endpoint| stub(endpoint.connect_lazy())).collect())
     }
 
     fn endpoint(&self, url: &str) -> anyhow::Result<Endpoint> {
@@ -125,4 +126,8 @@ impl Remote {
         }
         Ok(tls)
     }
+}
+
+pub(super) fn stub(channel: Channel) -> Stub<Channel> {
+    Stub::new(channel).max_decoding_message_size(64 << 20)
 }

@@ -1,25 +1,19 @@
 //! The arguments of the commands that call the server, and the requests that they stand for.
 
-use std::{path::PathBuf, time::Duration};
+use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use clap::{Args, builder::BoolishValueParser};
 
-use super::{kubeconfig, output::Format};
+use super::connection::Connection;
 use crate::{
-    api::{MAX_WAIT, Remote, client::Client, parse_port, v1},
-    capi::{ADAPTERS, InfraCluster, Subject},
-    k8s::Api,
-    model::{
-        Address, IpFamily, IpFamilyPolicy, ServiceType, TrafficPolicy, flag, name, text::quote,
-    },
+    api::{MAX_WAIT, parse_port, v1},
+    capi::{ADAPTERS, TENANT_OWNER},
+    model::{IpFamily, IpFamilyPolicy, ServiceType, TrafficPolicy, text::quote},
 };
 
 #[derive(Args)]
 pub struct Common {
-    /// The owner's namespace in the management cluster [default: the kubeconfig's, else `default`]
-    #[arg(short, long, env = "INFRALB_NAMESPACE", value_parser = flag::namespace)]
-    namespace: Option<String>,
     /// The owner [default: the load balancer's name, with no kind; for list, any]
     #[arg(long, env = "INFRALB_OWNER", value_name = "[KIND/]NAME")]
     owner: Option<String>,
@@ -29,19 +23,13 @@ pub struct Common {
     /// The namespace on the infra cluster [default: the credentials']
     #[arg(long, env = "INFRALB_INFRA_NAMESPACE", value_name = "NAMESPACE")]
     infra_namespace: Option<String>,
-    /// The format of the output
-    #[arg(short, long, env = "INFRALB_OUTPUT", default_value = "table", ignore_case = true)]
-    pub output: Format,
-    /// For the default namespace, and to read a KIND/NAME [default: the usual Kubernetes rules]
-    #[arg(long, env = "INFRALB_KUBECONFIG", value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
     #[command(flatten)]
-    remote: Remote,
+    pub connection: Connection,
 }
 
 #[derive(Args)]
 pub struct Named {
-    /// The load balancer's name, or kubevirtcluster/NAME or virtinkcluster/NAME
+    /// The load balancer's name, or cluster/NAME, kubevirtcluster/NAME or virtinkcluster/NAME
     pub name: String,
     #[command(flatten)]
     pub common: Common,
@@ -66,7 +54,7 @@ pub struct Get {
 pub struct List {
     /// List the owners of every namespace
     #[arg(short = 'A', long, env = "INFRALB_ALL_NAMESPACES", value_parser = BoolishValueParser::new())]
-    all_namespaces: bool,
+    pub all_namespaces: bool,
     #[command(flatten)]
     pub common: Common,
 }
@@ -86,6 +74,20 @@ pub struct Delete {
     pub wait: Wait,
     #[command(flatten)]
     pub named: Named,
+}
+
+#[derive(Args)]
+#[command(mut_arg("owner", |owner| owner.required(true).help("The owner whose load balancers go")))]
+#[command(mut_arg("infra_namespace", |flag| flag.help("The namespace on the infra cluster [default: all that the credentials may list]")))]
+pub struct Prune {
+    /// The name of a load balancer that stays
+    #[arg(long, env = "INFRALB_KEEP", value_name = "NAME", value_delimiter = ',')]
+    pub keep: Vec<String>,
+    /// Say what would be deleted, and delete nothing
+    #[arg(long, env = "INFRALB_DRY_RUN", value_parser = BoolishValueParser::new())]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub common: Common,
 }
 
 #[derive(Args)]
@@ -110,6 +112,9 @@ pub struct Spec {
     /// A port; the first is the endpoint's
     #[arg(long, env = "INFRALB_PORT", value_name = "[NAME=]PORT[:TARGET][/PROTOCOL]", required = true, value_delimiter = ',', value_parser = parse_port)]
     port: Vec<v1::Port>,
+    /// What runs on a port, such as 443=https, for implementations that ask
+    #[arg(long, env = "INFRALB_APP_PROTOCOL", value_name = "PORT=PROTOCOL", value_delimiter = ',', value_parser = pair)]
+    app_protocol: Vec<(String, String)>,
     /// LoadBalancer, NodePort or ClusterIP [default: LoadBalancer]
     #[arg(long = "type", env = "INFRALB_TYPE", value_name = "TYPE", value_parser = service_type)]
     service_type: Option<ServiceType>,
@@ -137,12 +142,22 @@ pub struct Spec {
     /// IPv4, IPv6, or both in order of preference
     #[arg(long, env = "INFRALB_IP_FAMILIES", value_name = "FAMILY", value_delimiter = ',', value_parser = |text: &str| text.trim().parse::<IpFamily>())]
     ip_families: Vec<IpFamily>,
-    /// SingleStack, PreferDualStack or RequireDualStack
-    #[arg(long, env = "INFRALB_IP_FAMILY_POLICY", value_name = "POLICY")]
+    #[arg(
+        help = "SingleStack, PreferDualStack or RequireDualStack",
+        long,
+        env = "INFRALB_IP_FAMILY_POLICY",
+        value_name = "POLICY"
+    )]
     ip_family_policy: Option<IpFamilyPolicy>,
     /// Send each client to the same backend
     #[arg(long, env = "INFRALB_CLIENT_IP_AFFINITY", value_parser = BoolishValueParser::new())]
     client_ip_affinity: bool,
+    /// How long a client stays with its backend [default: 10800]
+    #[arg(long, env = "INFRALB_CLIENT_IP_AFFINITY_SECONDS", value_name = "SECONDS", requires = "client_ip_affinity", value_parser = clap::value_parser!(i32).range(1..=86_400))]
+    client_ip_affinity_seconds: Option<i32>,
+    /// Whether a Service of type LoadBalancer gets node ports [default: true]
+    #[arg(long, env = "INFRALB_ALLOCATE_NODE_PORTS", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true, value_parser = BoolishValueParser::new())]
+    allocate_node_ports: Option<bool>,
     /// A name or address to report as the endpoint's host
     #[arg(long, env = "INFRALB_ADVERTISE_HOST", value_name = "HOST")]
     advertise_host: Option<String>,
@@ -175,9 +190,29 @@ fn halves(text: &str) -> (String, String) {
     (first.trim().to_owned(), second.trim().to_owned())
 }
 
-impl From<Spec> for v1::LoadBalancerSpec {
-    fn from(spec: Spec) -> Self {
-        Self {
+/// Reads `[NAMESPACE/]NAME`.
+pub fn secret(text: &str, default_namespace: &str) -> v1::SecretRef {
+    let (namespace, name) = halves(text);
+    let namespace = if namespace.is_empty() { default_namespace.into() } else { namespace };
+    v1::SecretRef { namespace, name }
+}
+
+impl TryFrom<Spec> for v1::LoadBalancerSpec {
+    type Error = anyhow::Error;
+
+    fn try_from(mut spec: Spec) -> anyhow::Result<Self> {
+        for (named, protocol) in spec.app_protocol {
+            let is_named =
+                |port: &&mut v1::Port| port.name == named || port.port.to_string() == named;
+            let mut ports = spec.port.iter_mut().filter(is_named).peekable();
+            ports.peek().with_context(|| {
+                format!("--app-protocol names the port {}, which no --port has", quote(&named))
+            })?;
+            for port in ports {
+                port.app_protocol.clone_from(&protocol);
+            }
+        }
+        Ok(Self {
             r#type: spec.service_type.map_or(0, Into::into),
             ports: spec.port,
             selector: spec.selector.into_iter().collect(),
@@ -191,123 +226,44 @@ impl From<Spec> for v1::LoadBalancerSpec {
             client_ip_affinity: spec.client_ip_affinity,
             advertise_host: spec.advertise_host.unwrap_or_default(),
             ip_family_policy: spec.ip_family_policy.map_or(0, Into::into),
+            client_ip_affinity_seconds: spec.client_ip_affinity_seconds.unwrap_or_default(),
+            allocate_node_ports: spec.allocate_node_ports,
             ..Self::default()
-        }
+        })
     }
 }
 
 impl Common {
-    pub fn client(&self) -> anyhow::Result<Client> {
-        Client::new(self.remote.clone(), 1)
+    /// Its namespace is empty where it is the owner's.
+    pub fn secret(&self) -> Option<v1::SecretRef> {
+        self.secret.as_deref().map(|text| secret(text, ""))
     }
 
-    async fn namespace(&self) -> anyhow::Result<String> {
-        if let Some(namespace) = &self.namespace {
-            return Ok(namespace.clone());
-        }
-        match kubeconfig::load(self.kubeconfig.as_deref(), None).await {
-            // A caller needs no kubeconfig, unless it names one.
-            Err(_) if self.kubeconfig.is_none() => Ok("default".into()),
-            config => Ok(config?.default_namespace),
-        }
+    pub fn infra_namespace(&self) -> String {
+        self.infra_namespace.clone().unwrap_or_default()
     }
 
-    fn secret(&self) -> Option<v1::SecretRef> {
-        self.secret
-            .as_deref()
-            .map(halves)
-            .map(|(namespace, name)| v1::SecretRef { namespace, name })
-    }
-
-    fn owner(&self, namespace: String, default_name: &str) -> v1::Owner {
+    pub fn owner(&self, namespace: String, default_name: &str) -> v1::Owner {
         let (kind, name) = halves(self.owner.as_deref().unwrap_or(default_name));
         // As with kubectl, the kinds that infralb knows may be typed in any case.
-        let known = ADAPTERS
-            .iter()
-            .map(|adapter| adapter.kind.name)
-            .find(|known| known.eq_ignore_ascii_case(&kind));
+        let mut known = ADAPTERS.iter().map(|adapter| adapter.kind.name).chain([TENANT_OWNER]);
+        let known = known.find(|known| known.eq_ignore_ascii_case(&kind));
         v1::Owner { kind: known.map_or(kind, Into::into), namespace, name }
     }
 }
 
 impl List {
     pub async fn request(&self) -> anyhow::Result<v1::ListLoadBalancersRequest> {
-        let (common, owner_namespace) = (&self.common, self.common.namespace().await?);
-        let secret = common.secret().map(|secret| v1::SecretRef {
-            namespace: if secret.namespace.is_empty() {
-                owner_namespace.clone()
-            } else {
-                secret.namespace
-            },
-            ..secret
-        });
+        let common = &self.common;
+        let namespace = common.connection.namespace().await?;
         Ok(v1::ListLoadBalancersRequest {
+            kubeconfig_secret: common.secret.as_deref().map(|text| secret(text, &namespace)),
             owner: Some(
-                common.owner(if self.all_namespaces { String::new() } else { owner_namespace }, ""),
+                common.owner(if self.all_namespaces { String::new() } else { namespace }, ""),
             ),
-            namespace: common.infra_namespace.clone().unwrap_or_default(),
-            kubeconfig_secret: secret,
+            namespace: common.infra_namespace(),
             page_size: 500,
             ..Default::default()
         })
-    }
-}
-
-/// The load balancer that the arguments mean.
-pub struct Chosen {
-    pub target: v1::LoadBalancerRef,
-    pub published: Option<Address>,
-    /// What the controller says of it, where it was named by its object and that is a problem.
-    pub complaint: Option<v1::Finding>,
-}
-
-impl Named {
-    pub async fn choose(&self) -> anyhow::Result<Chosen> {
-        let (common, namespace) = (&self.common, self.common.namespace().await?);
-        let Some((kind, object)) = self.name.split_once('/') else {
-            let target = v1::LoadBalancerRef {
-                owner: Some(common.owner(namespace, &self.name)),
-                name: self.name.clone(),
-                namespace: common.infra_namespace.clone().unwrap_or_default(),
-                kubeconfig_secret: common.secret(),
-            };
-            return Ok(Chosen { target, published: None, complaint: None });
-        };
-        let short = kind.split('.').next().unwrap_or_default();
-        let adapter = ADAPTERS.into_iter().find(|adapter| {
-            [adapter.kind.name, adapter.kind.plural]
-                .iter()
-                .any(|known| known.eq_ignore_ascii_case(short))
-        });
-        let Some(adapter) = adapter.filter(|_| (name::OBJECT_NAME.holds)(object)) else {
-            bail!(
-                "{} is neither a name, nor kubevirtcluster/NAME, nor virtinkcluster/NAME",
-                quote(&self.name)
-            );
-        };
-        let shown = format!("{} {namespace}/{object}", adapter.kind.name);
-        let api = Api::new(kubeconfig::load(common.kubeconfig.as_deref(), None).await?)
-            .map_err(anyhow::Error::from_boxed)?;
-        let found: InfraCluster = api
-            .document(&adapter.kind.one(&namespace, object))
-            .await
-            .with_context(|| format!("cannot read the {shown}"))?;
-        let subject = Subject { adapter, object: &found };
-        let placement = subject.placement().with_context(|| format!("no Cluster owns the {shown} yet, so it has no load balancer. Check its Cluster's infrastructureRef."))?;
-        Ok(Chosen {
-            target: subject.target(&placement),
-            published: placement.published,
-            complaint: found.complaint(),
-        })
-    }
-
-    /// For the commands that write: an object's load balancer is its controller's to change.
-    pub async fn choose_own(&self) -> anyhow::Result<v1::LoadBalancerRef> {
-        anyhow::ensure!(
-            !self.name.contains('/'),
-            "the controller manages the load balancer of {}. Edit or delete that object instead.",
-            quote(&self.name)
-        );
-        Ok(self.choose().await?.target)
     }
 }

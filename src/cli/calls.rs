@@ -1,14 +1,19 @@
-//! `ensure`, `get`, `list`, `watch` and `delete`.
+//! `ensure`, `get`, `list`, `watch`, `delete` and `prune`.
 
 use std::time::Duration;
 
+use anyhow::{Context, ensure};
+
 use super::{
     Exit, args,
+    connection::Invocation,
+    fleet::credentials_name,
     output::{self, Format, WARN},
     progress::{follow, wait_while},
 };
 use crate::{
     api::{client::Client, v1},
+    capi::orphans,
     model::text::plain,
 };
 
@@ -33,10 +38,12 @@ async fn settle(
 }
 
 pub async fn ensure(args: args::Ensure) -> anyhow::Result<Exit> {
-    let (client, target) = (args.named.common.client()?, args.named.choose_own().await?);
+    let connection = &args.named.common.connection;
+    let target = args.named.choose_own().await?;
+    let client = connection.client(target.kubeconfig_secret.as_ref()).await?;
     let request = v1::EnsureLoadBalancerRequest {
         r#ref: Some(target.clone()),
-        spec: Some(args.spec.into()),
+        spec: Some(args.spec.try_into()?),
         adopt: args.adopt,
         dry_run: args.dry_run,
         ..Default::default()
@@ -54,7 +61,7 @@ pub async fn ensure(args: args::Ensure) -> anyhow::Result<Exit> {
     }
     let left = wait.map(|wait| wait.saturating_sub(started.elapsed()));
     let exit = settle(&client, &target, reply.load_balancer.get_or_insert_default(), left).await?;
-    args.named.common.output.print("EnsureLoadBalancerResponse", &reply, || {
+    connection.output.print("EnsureLoadBalancerResponse", &reply, || {
         let balancer = reply.load_balancer.clone().unwrap_or_default();
         let outcome = reply
             .outcome()
@@ -81,34 +88,45 @@ fn dry_run_note(dry_run: bool) -> &'static str {
 }
 
 pub async fn get(args: args::Get) -> anyhow::Result<Exit> {
-    let (client, chosen) = (args.named.common.client()?, args.named.choose().await?);
-    let request = v1::GetEndpointRequest {
-        r#ref: Some(chosen.target.clone()),
-        published_address: chosen.published.map(Into::into),
-        ..Default::default()
-    };
-    let mut balancer = client.get(request).await?.load_balancer.unwrap_or_default();
+    let connection = &args.named.common.connection;
+    let chosen = args.named.choose().await?;
+    let client = connection.client(chosen.target.kubeconfig_secret.as_ref()).await?;
+    let mut balancer = client.get(chosen.get()).await?.load_balancer.unwrap_or_default();
     let exit = settle(&client, &chosen.target, &mut balancer, args.wait.wait).await?;
-    args.named.common.output.print("LoadBalancer", &balancer, || output::details(&balancer))?;
+    connection.output.print("LoadBalancer", &balancer, || output::details(&balancer))?;
     Ok(exit)
 }
 
-pub async fn list(args: args::List) -> anyhow::Result<Exit> {
-    let load_balancers = args.common.client()?.list(args.request().await?).await?;
-    if load_balancers.is_empty() && args.common.output == Format::Table {
-        anstream::eprintln!("No load balancers found.");
-        return Ok(Exit::Done);
-    }
+pub async fn list(args: args::List, invocation: &Invocation) -> anyhow::Result<Exit> {
+    let connection = &args.common.connection;
+    let request = args.request().await?;
+    let secret = request.kubeconfig_secret.clone();
+    let load_balancers = connection.client(secret.as_ref()).await?.list(request).await?;
     let reply = v1::ListLoadBalancersResponse { load_balancers, next_page_token: String::new() };
-    args.common
-        .output
-        .print("ListLoadBalancersResponse", &reply, || output::table(&reply.load_balancers))?;
+    if reply.load_balancers.is_empty() && connection.output == Format::Table {
+        anstream::eprintln!("No load balancers found.");
+    } else {
+        connection
+            .output
+            .print("ListLoadBalancersResponse", &reply, || output::table(&reply.load_balancers))?;
+    }
+    if args.all_namespaces {
+        anstream::eprintln!(
+            "{WARN}note:{WARN:#} This is only one infra cluster: {}{}. `{}` shows them all.",
+            if secret.is_some() { "that of " } else { "" },
+            credentials_name(secret.as_ref()),
+            invocation.command(&["status", "-A"])
+        );
+    }
     Ok(Exit::Done)
 }
 
 pub async fn watch(args: args::Named) -> anyhow::Result<Exit> {
     let mut last = None;
-    follow(&args.common.client()?, &args.choose().await?.target, |balancer| {
+    let connection = &args.common.connection;
+    let target = args.choose().await?.target;
+    let client = connection.client(target.kubeconfig_secret.as_ref()).await?;
+    follow(&client, &target, |balancer| {
         // The stream also tells of changes to the Service that do not show here.
         let shown = Some(v1::LoadBalancer {
             version: String::new(),
@@ -116,7 +134,7 @@ pub async fn watch(args: args::Named) -> anyhow::Result<Exit> {
             ..balancer.clone()
         });
         if last != shown {
-            args.common.output.print("LoadBalancer", &balancer, || output::line(&balancer))?;
+            connection.output.print("LoadBalancer", &balancer, || output::line(&balancer))?;
         }
         last = shown;
         Ok(true)
@@ -126,7 +144,9 @@ pub async fn watch(args: args::Named) -> anyhow::Result<Exit> {
 }
 
 pub async fn delete(args: args::Delete) -> anyhow::Result<Exit> {
-    let (client, target) = (args.named.common.client()?, args.named.choose_own().await?);
+    let connection = &args.named.common.connection;
+    let target = args.named.choose_own().await?;
+    let client = connection.client(target.kubeconfig_secret.as_ref()).await?;
     let request = v1::DeleteLoadBalancerRequest {
         r#ref: Some(target.clone()),
         keep_service: args.keep_service,
@@ -135,7 +155,7 @@ pub async fn delete(args: args::Delete) -> anyhow::Result<Exit> {
         ..Default::default()
     };
     if args.dry_run {
-        require_dry_run(&client, &target).await?;
+        require_support(&client, &target, "--dry-run").await?;
     }
     let mut reply = client.delete(request.clone()).await?;
     if let Some(wait) = args.wait.wait.filter(|_| reply.outcome() == v1::DeleteOutcome::Deleting) {
@@ -159,23 +179,76 @@ pub async fn delete(args: args::Delete) -> anyhow::Result<Exit> {
     };
     let summary =
         format!("Load balancer {} {words}{}\n", plain(&target.name), dry_run_note(args.dry_run));
-    args.named.common.output.print("DeleteLoadBalancerResponse", &reply, || {
+    connection.output.print("DeleteLoadBalancerResponse", &reply, || {
         summary + &output::findings(&reply.findings)
     })?;
     Ok(exit)
 }
 
-/// A server of the first release would ignore `dry_run`, and delete.
-async fn require_dry_run(client: &Client, target: &v1::LoadBalancerRef) -> anyhow::Result<()> {
+pub async fn prune(args: args::Prune) -> anyhow::Result<Exit> {
+    let common = &args.common;
+    let connection = &common.connection;
+    let owner = common.owner(connection.namespace().await?, "");
+    // A cluster's load balancers are its controller's, and a restore can bring an owner back.
+    if let Some(adapter) = orphans::adapter_of(&owner) {
+        let shown = format!("{} {}/{}", adapter.kind.name, owner.namespace, owner.name);
+        let gone = async {
+            anyhow::Ok(
+                orphans::gone(connection.management().await?, &owner.namespace, &[&owner]).await?,
+            )
+        };
+        let gone = gone.await.with_context(|| format!("cannot tell whether the {shown} exists"))?;
+        ensure!(
+            gone.contains(&owner),
+            "the {shown} exists, so its load balancers are no orphans. Edit or delete that object instead."
+        );
+    }
+    let target = v1::LoadBalancerRef {
+        name: owner.name.clone(),
+        owner: Some(owner),
+        namespace: common.infra_namespace(),
+        kubeconfig_secret: common.secret(),
+    };
+    let client = connection.client(target.kubeconfig_secret.as_ref()).await?;
+    require_support(&client, &target, "prune").await?;
+    let request = v1::PruneLoadBalancersRequest {
+        owner: target.owner,
+        namespace: target.namespace,
+        kubeconfig_secret: target.kubeconfig_secret,
+        keep: args.keep,
+        dry_run: args.dry_run,
+        ..Default::default()
+    };
+    let reply = client.prune(request).await?;
+    connection.output.print("PruneLoadBalancersResponse", &reply, || {
+        let is_done = reply.outcome() != v1::DeleteOutcome::Deleting;
+        let words = if is_done { "deleted" } else { "is being deleted" };
+        let note = dry_run_note(args.dry_run);
+        let line = |name: &String| format!("Load balancer {} {words}{note}", plain(name));
+        let mut lines: Vec<_> = reply.names.iter().map(line).collect();
+        if lines.is_empty() {
+            lines.push("This owner has no load balancer to delete there.".into());
+        }
+        lines.join("\n") + "\n" + &output::findings(&reply.findings)
+    })?;
+    Ok(Exit::Done)
+}
+
+/// A server of the first release would ignore `dry_run` and `keep`, and delete.
+async fn require_support(
+    client: &Client,
+    target: &v1::LoadBalancerRef,
+    what: &str,
+) -> anyhow::Result<()> {
     let request = v1::GetEndpointRequest {
         r#ref: Some(target.clone()),
         allow_absent: true,
         ..Default::default()
     };
     let reply = client.get(request).await?;
-    anyhow::ensure!(
+    ensure!(
         !reply.create_token.is_empty(),
-        "this server has no dry run for delete. Upgrade it."
+        "this server is too old for {what}. Upgrade it, or give --local."
     );
     Ok(())
 }

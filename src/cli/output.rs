@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use anstyle::{AnsiColor, Style};
 use comfy_table::{Table, presets::NOTHING};
 use prost_reflect::{DescriptorPool, DynamicMessage};
+use serde::Serialize;
 
 use crate::{
     api::{DESCRIPTORS, v1},
@@ -31,18 +32,31 @@ impl Format {
         message: &impl prost::Message,
         table: impl FnOnce() -> String,
     ) -> anyhow::Result<()> {
-        let dynamic = || -> anyhow::Result<_> {
-            let descriptor = DescriptorPool::decode(DESCRIPTORS)?
-                .get_message_by_name(&format!("infralb.v1.{name}"));
-            Ok(DynamicMessage::decode(
-                descriptor.expect("the API has it"),
-                message.encode_to_vec().as_slice(),
-            )?)
-        };
+        if self == Self::Table {
+            return Ok(print(&table())?);
+        }
+        let descriptor =
+            DescriptorPool::decode(DESCRIPTORS)?.get_message_by_name(&format!("infralb.v1.{name}"));
+        let dynamic = DynamicMessage::decode(
+            descriptor.expect("the API has it"),
+            message.encode_to_vec().as_slice(),
+        )?;
+        if self == Self::Yaml {
+            print("---\n")?;
+        }
+        self.show(&dynamic, table)
+    }
+
+    /// Prints a value of the CLI's own.
+    pub fn show(
+        self,
+        value: &impl Serialize,
+        table: impl FnOnce() -> String,
+    ) -> anyhow::Result<()> {
         let text = match self {
             Self::Table => table(),
-            Self::Json => serde_json::to_string_pretty(&dynamic()?)? + "\n",
-            Self::Yaml => format!("---\n{}", serde_saphyr::to_string(&dynamic()?)?),
+            Self::Json => serde_json::to_string_pretty(value)? + "\n",
+            Self::Yaml => serde_saphyr::to_string(value)?,
         };
         Ok(print(&text)?)
     }
@@ -89,29 +103,53 @@ pub fn owner(balancer: &v1::LoadBalancer) -> String {
     })
 }
 
-pub fn table(balancers: &[v1::LoadBalancer]) -> String {
+pub fn columns<'a>(
+    header: impl IntoIterator<Item = &'a str>,
+    rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>,
+) -> String {
     let mut table = Table::new();
-    table
-        .load_style(NOTHING)
-        .set_header(["NAME", "OWNER", "SERVICE", "TYPE", "STATE", "ENDPOINT", "CAUSE"]);
-    for balancer in balancers {
-        let name = balancer.r#ref.as_ref().map(|target| plain(&target.name)).unwrap_or_default();
-        let cause =
-            balancer.findings.first().map(|finding| plain(&finding.reason)).unwrap_or_default();
-        table.add_row([
-            name,
+    table.load_style(NOTHING).set_header(Vec::from_iter(header));
+    for row in rows {
+        table.add_row(row.into_iter().map(|cell| plain(&cell)).collect::<Vec<_>>());
+    }
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 3));
+    }
+    table.trim_fmt() + "\n"
+}
+
+pub fn table(balancers: &[v1::LoadBalancer]) -> String {
+    let rows = balancers.iter().map(|balancer| {
+        [
+            balancer.r#ref.as_ref().map(|target| target.name.clone()).unwrap_or_default(),
             owner(balancer),
             service(balancer),
             service_type(balancer).into(),
             state(balancer).into(),
             endpoint(balancer),
-            cause,
-        ]);
-    }
-    table.column_iter_mut().for_each(|column| {
-        column.set_padding((0, 3));
+            balancer.findings.first().map(|finding| finding.reason.clone()).unwrap_or_default(),
+        ]
     });
-    table.trim_fmt() + "\n"
+    columns(["NAME", "OWNER", "SERVICE", "TYPE", "STATE", "ENDPOINT", "CAUSE"], rows)
+}
+
+/// A finding's message and its remedy.
+pub fn sentences(finding: &v1::Finding) -> String {
+    format!("{}. {}", finding.message.trim_end_matches('.'), finding.remedy)
+}
+
+/// A reason as the API spells it, from that or from a condition's spelling.
+pub fn upper_snake_case(reason: &str) -> String {
+    let mut spelt = String::new();
+    let mut after_lowercase = false;
+    for letter in reason.chars() {
+        if after_lowercase && letter.is_ascii_uppercase() {
+            spelt.push('_');
+        }
+        after_lowercase = letter.is_ascii_lowercase();
+        spelt.push(letter.to_ascii_uppercase());
+    }
+    spelt
 }
 
 pub fn findings(findings: &[v1::Finding]) -> String {

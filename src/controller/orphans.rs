@@ -68,7 +68,7 @@ async fn list(context: &Context, places: &mut Places) -> HashSet<(v1::Owner, Str
                         balancer.owner()?.clone(),
                         format!("{}/{}", balancer.namespace(), balancer.service_name),
                     ))
-                }))
+                }));
             }
             _ => drop(places.remove(&(namespace, secret))),
         }

@@ -38,7 +38,7 @@ impl Policy {
             .map_err(|words| anyhow!("the policy {} is invalid: {words}", path.display()))
     }
 
-    fn parse(file: &[u8]) -> Result<Self, String> {
+    pub fn parse(file: &[u8]) -> Result<Self, String> {
         let policy: Option<Self> =
             serde_saphyr::from_reader(file).map_err(|error| error.without_snippet().to_string())?;
         Ok(policy.unwrap_or_default())

@@ -1,0 +1,185 @@
+//! What `check` prints: the rows, why any would be refused, what credentials lack, and a summary.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+use super::{
+    forecast::{Forecast, Outcome},
+    rbac::{Access, Missing, Need},
+};
+use crate::{
+    cli::{
+        fleet::Heading,
+        output::{self, BAD, GOOD},
+        report::{self, Cause},
+    },
+    model::text::{plain, some_of},
+};
+
+#[derive(Serialize)]
+pub struct Row {
+    #[serde(flatten)]
+    heading: Heading,
+    #[serde(flatten)]
+    pub forecast: Forecast,
+    /// One for each infra namespace that the cluster uses.
+    pub credentials: Vec<Access>,
+}
+
+impl Row {
+    pub fn new(heading: Heading, forecast: Forecast) -> Self {
+        Self { heading, forecast, credentials: Vec::new() }
+    }
+
+    fn name(&self) -> String {
+        format!("{}/{}", self.heading.namespace, self.heading.cluster)
+    }
+
+    fn worst_need(&self) -> Option<Need> {
+        self.credentials.iter().flat_map(|access| &access.missing).map(|missing| missing.need).min()
+    }
+
+    fn cells(&self) -> [String; 6] {
+        let Forecast { outcome, reason, message, changes, .. } = &self.forecast;
+        let credentials = match self.worst_need() {
+            _ if self.credentials.is_empty() => "not checked",
+            Some(Need::Required) => "insufficient",
+            Some(Need::Diagnosis) => "no diagnosis",
+            Some(Need::Optional) => "sufficient",
+            None => "complete",
+        };
+        let detail = [reason.clone(), changes.join(", "), message.clone()];
+        [
+            self.heading.namespace.clone(),
+            self.heading.cluster.clone(),
+            self.heading.manager_cell(),
+            credentials.into(),
+            outcome.to_string(),
+            detail.into_iter().find(|detail| !detail.is_empty()).unwrap_or_default(),
+        ]
+    }
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    rows: Vec<Row>,
+    /// What could not be read, so that rows may be missing.
+    problems: Vec<String>,
+}
+
+impl Report {
+    pub fn new(mut rows: Vec<Row>, problems: Vec<String>) -> Self {
+        for row in &mut rows {
+            // A dry run tries one verb, and the load balancer's life needs the others too.
+            if row.worst_need() == Some(Need::Required) && row.forecast.outcome > Outcome::Unknown {
+                let message = "The credentials lack a permission that is required.";
+                row.forecast = Outcome::Refused.because("INFRA_FORBIDDEN", message);
+            }
+        }
+        rows.sort_by_cached_key(|row| {
+            (row.forecast.outcome, row.forecast.changes.is_empty(), row.name())
+        });
+        Self { rows, problems }
+    }
+
+    fn failures(&self) -> impl Iterator<Item = &Row> {
+        self.rows.iter().filter(|row| row.forecast.outcome <= Outcome::Unknown)
+    }
+
+    pub fn passes(&self) -> bool {
+        self.failures().next().is_none() && self.problems.is_empty()
+    }
+
+    pub fn accesses(&self) -> BTreeSet<&Access> {
+        self.rows.iter().flat_map(|row| &row.credentials).collect()
+    }
+
+    /// The warning that goes with manifests which leave some clusters out.
+    pub fn unchecked_credentials(&self) -> String {
+        let names: Vec<_> =
+            self.failures().filter(|row| row.credentials.is_empty()).map(Row::name).collect();
+        let mut problems = self.problems.clone();
+        if !names.is_empty() {
+            problems.push(format!(
+                "The credentials of {} could not be checked. Without --rbac this command says why.",
+                some_of(&names)
+            ));
+        }
+        report::problems(&problems)
+    }
+
+    /// `namespace` is empty for all. `rbac_command` prints the manifests.
+    pub fn text(&self, namespace: &str, rbac_command: &str) -> String {
+        let header = ["NAMESPACE", "CLUSTER", "MANAGER", "CREDENTIALS", "OUTCOME", "DETAIL"];
+        let refusals = self.failures().map(|row| Cause {
+            about: row.name(),
+            reason: &row.forecast.reason,
+            message: &row.forecast.message,
+        });
+        let notes = self.rows.iter().flat_map(|row| {
+            let notes = row.forecast.notes.iter();
+            notes.map(|note| Cause {
+                about: row.name(),
+                reason: &note.reason,
+                message: &note.message,
+            })
+        });
+        report::paragraphs([
+            report::fleet_table(namespace, header, self.rows.iter().map(Row::cells)),
+            report::causes(refusals.chain(notes)),
+            self.permissions(rbac_command),
+            report::problems(&self.problems),
+            self.summary_line(namespace),
+        ])
+    }
+
+    /// One table for all the credentials that lack the same.
+    fn permissions(&self, rbac_command: &str) -> String {
+        let mut groups: BTreeMap<&[Missing], Vec<String>> = BTreeMap::new();
+        for access in self.accesses().into_iter().filter(|access| !access.missing.is_empty()) {
+            let Access { source, namespace, .. } = access;
+            groups.entry(&access.missing).or_default().push(format!("{source} (in {namespace})"));
+        }
+        if groups.is_empty() {
+            return String::new();
+        }
+        let tables = groups.into_iter().map(|(missing, holders)| {
+            let cells = missing.iter().map(|missing| {
+                let resource = format!("{}.{}", missing.resource, missing.group);
+                [
+                    missing.need.to_string(),
+                    missing.verbs.join(", "),
+                    resource.trim_end_matches('.').into(),
+                    if missing.cluster_wide { "cluster" } else { "namespace" }.into(),
+                    missing.loses.clone(),
+                ]
+            });
+            let table =
+                output::columns(["NEED", "VERBS", "RESOURCE", "SCOPE", "LOST WITHOUT IT"], cells);
+            format!("The credentials of {} lack:\n{table}", plain(&some_of(&holders)))
+        });
+        let remedy = format!(
+            "This prints the RBAC to apply; --rbac=all adds what is optional:\n  {rbac_command}\n"
+        );
+        report::paragraphs(tables.chain([remedy]))
+    }
+
+    fn summary_line(&self, namespace: &str) -> String {
+        let shares = [
+            (Outcome::Refused, "refused"),
+            (Outcome::Unknown, "unknown"),
+            (Outcome::Create, "to create"),
+            (Outcome::Change, "to change"),
+            (Outcome::TakeOver, "to take over"),
+            (Outcome::Unchanged, "unchanged"),
+            (Outcome::Skipped, "skipped"),
+        ]
+        .map(|(outcome, words)| {
+            (self.rows.iter().filter(|row| row.forecast.outcome == outcome).count(), words)
+        });
+        let clusters = report::clusters(self.rows.len(), namespace, &shares);
+        let (style, end) = if self.passes() { (GOOD, "passes") } else { (BAD, "fails") };
+        format!("{clusters}. Nothing was written. {style}The check {end}.{style:#}\n")
+    }
+}

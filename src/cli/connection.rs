@@ -1,0 +1,146 @@
+//! The flags of every command that calls the server, and the clients that they describe.
+
+use std::path::{Path, PathBuf};
+
+use clap::{ArgMatches, Args, builder::BoolishValueParser, parser::ValueSource};
+use tokio::sync::OnceCell;
+
+use super::{kubeconfig, output::Format};
+use crate::{
+    api::{Remote, client::Client, v1},
+    k8s::Api,
+    model::{flag, text::plain},
+    server::local::{self, Confinement},
+};
+
+#[derive(Args)]
+pub struct Connection {
+    /// The namespace in the management cluster [default: the kubeconfig's, else `default`]
+    #[arg(short, long, env = "INFRALB_NAMESPACE", value_parser = flag::namespace)]
+    namespace: Option<String>,
+    /// The format of the output
+    #[arg(short, long, env = "INFRALB_OUTPUT", default_value = "table", ignore_case = true)]
+    pub output: Format,
+    /// The management cluster's kubeconfig [default: the usual Kubernetes rules]
+    #[arg(long, env = "INFRALB_KUBECONFIG", value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context [default: its current one]
+    #[arg(long, env = "INFRALB_CONTEXT", value_name = "NAME")]
+    context: Option<String>,
+    /// Run the server inside this command, with your kubeconfig, and ignore --server
+    #[arg(long, env = "INFRALB_LOCAL", value_parser = BoolishValueParser::new())]
+    pub local: bool,
+    #[command(flatten)]
+    pub remote: Remote,
+    /// Made once, since a kubeconfig can run a program that asks the user to log in.
+    #[arg(skip)]
+    management: OnceCell<Api>,
+}
+
+/// The flags of the commands that read the Cluster API objects of one namespace, or of all.
+#[derive(Args)]
+pub struct Scope {
+    /// Look in every namespace of the management cluster
+    #[arg(short = 'A', long, env = "INFRALB_ALL_NAMESPACES", value_parser = BoolishValueParser::new())]
+    pub all_namespaces: bool,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+impl Connection {
+    async fn config(&self) -> anyhow::Result<kube::Config> {
+        kubeconfig::load(self.kubeconfig.as_deref(), self.context.as_deref()).await
+    }
+
+    pub async fn management(&self) -> anyhow::Result<&Api> {
+        let connect = async || Api::new(self.config().await?).map_err(anyhow::Error::from_boxed);
+        self.management.get_or_try_init(connect).await
+    }
+
+    pub async fn namespace(&self) -> anyhow::Result<String> {
+        if let Some(namespace) = &self.namespace {
+            return Ok(namespace.clone());
+        }
+        match self.config().await {
+            // A caller needs no kubeconfig, unless it names one.
+            Err(_) if self.kubeconfig.is_none() && self.context.is_none() => Ok("default".into()),
+            config => Ok(config?.default_namespace),
+        }
+    }
+
+    /// A client for calls with `secret`.
+    pub async fn client(&self, secret: Option<&v1::SecretRef>) -> anyhow::Result<Client> {
+        if !self.local {
+            return Client::new(self.remote.clone(), 1);
+        }
+        let shared = Vec::from_iter(secret.map(|secret| secret.namespace.clone()));
+        self.local_client(Confinement::None, shared).await
+    }
+
+    pub async fn local_client(
+        &self,
+        confinement: Confinement<'_>,
+        shared_namespaces: Vec<String>,
+    ) -> anyhow::Result<Client> {
+        Ok(Client::over(local::start(self.management().await?, confinement, shared_namespaces)?))
+    }
+}
+
+impl Scope {
+    /// Empty for all.
+    pub async fn namespace(&self) -> anyhow::Result<String> {
+        if self.all_namespaces { Ok(String::new()) } else { self.connection.namespace().await }
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.connection.local || !self.connection.remote.is_named()
+    }
+}
+
+/// How this command was typed, so that a command that it suggests goes to the same cluster.
+pub struct Invocation {
+    flags: Vec<(&'static str, String)>,
+}
+
+impl Invocation {
+    const REPEATED: [&str; 9] = [
+        "kubeconfig",
+        "context",
+        "server",
+        "server-ca",
+        "token-file",
+        "client-cert",
+        "client-key",
+        "policy",
+        "shared-secret-namespace",
+    ];
+
+    /// `matches` are a subcommand's.
+    pub fn of(matches: &ArgMatches) -> Self {
+        let mut flags = Vec::new();
+        for flag in Self::REPEATED {
+            let id = flag.replace('-', "_");
+            if let Ok(Some(values)) = matches.try_get_raw(&id)
+                && matches.value_source(&id) == Some(ValueSource::CommandLine)
+            {
+                flags.extend(values.map(|value| (flag, value.to_string_lossy().into_owned())));
+            }
+        }
+        Self { flags }
+    }
+
+    /// The program's name as the user types it.
+    pub fn program() -> &'static str {
+        let name = std::env::args_os().next().unwrap_or_default();
+        if Path::new(&name).ends_with("kubectl-infralb") { "kubectl infralb" } else { "infralb" }
+    }
+
+    /// A line for a shell. Each of `words` stays one word, whatever it holds.
+    pub fn command(&self, words: &[&str]) -> String {
+        let mut line = format!("{} {}", Self::program(), shell_words::join(words));
+        for (flag, value) in &self.flags {
+            line = format!("{line} --{flag} {}", shell_words::quote(value));
+        }
+        plain(&line)
+    }
+}

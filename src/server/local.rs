@@ -1,0 +1,75 @@
+//! The server inside the CLI. It listens on nothing: its only caller is this process.
+
+use std::{io, path::Path, sync::Arc, time::Duration};
+
+use hyper_util::rt::TokioIo;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tonic::{
+    service::LayerExt,
+    transport::{Channel, Endpoint, Server},
+};
+use tower::ServiceBuilder;
+
+use super::{
+    auth::Authenticator,
+    call::Handlers,
+    layers::{Around, Authenticate},
+};
+use crate::{
+    api::v1::load_balancer_service_server::LoadBalancerServiceServer,
+    infra::{ClusterRegistry, Policy, Settings},
+    k8s::Api,
+};
+
+const PIPE_BYTES: usize = 256 << 10;
+
+/// What borrowed credentials reach.
+#[derive(Clone, Copy)]
+pub enum Confinement<'a> {
+    /// Every namespace, since the user can read the Secrets anyway.
+    None,
+    /// What they would in a server with this `--policy`.
+    AsInstalled(Option<&'a Path>),
+}
+
+/// `api` is the management cluster, as the user. The server runs until the process ends.
+pub fn start(
+    api: &Api,
+    confinement: Confinement,
+    shared_namespaces: Vec<String>,
+) -> anyhow::Result<Channel> {
+    let policy = match confinement {
+        Confinement::None => {
+            Policy::parse(b"borrowedNamespaces: ['*']").map_err(anyhow::Error::msg)?
+        }
+        Confinement::AsInstalled(path) => path.map(Policy::load).transpose()?.unwrap_or_default(),
+    };
+    // Each set of credentials has connections of its own, and a shell allows as few as 256 files.
+    // Where the limit cannot be raised, a call that runs into it says so.
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+
+    let unlimited = Semaphore::MAX_PERMITS;
+    let settings =
+        Settings { shared_namespaces, max_clusters: unlimited, max_calls_per_cluster: unlimited };
+    let anyone = Arc::new(Authenticator::new(None, Duration::ZERO));
+    let handlers = Handlers {
+        registry: ClusterRegistry::new(api, settings, policy),
+        authenticator: anyone.clone(),
+        streams: Arc::new(Semaphore::new(unlimited)),
+        stop: CancellationToken::new(),
+    };
+    let service = ServiceBuilder::new()
+        .layer(Around(Authenticate(anyone)))
+        .named_layer(LoadBalancerServiceServer::new(handlers));
+    let connect = tower::service_fn(move |_| {
+        let (client, server) = tokio::io::duplex(PIPE_BYTES);
+        let incoming = futures::stream::iter([Ok::<_, io::Error>(server)]);
+        tokio::spawn(Server::builder().add_service(service.clone()).serve_with_incoming(incoming));
+        async { Ok::<_, io::Error>(TokioIo::new(client)) }
+    });
+    let endpoint = Endpoint::from_static("http://local").http2_max_header_list_size(64 << 10);
+    Ok(endpoint.connect_with_connector_lazy(connect))
+}
