@@ -63,10 +63,7 @@ fn find(name: &str) -> Result<PathBuf> {
                 "conda-forge",
                 "--prefix",
             ]);
-            run(install
-                .arg(&prefix)
-                .arg(format!("{package}={version}"))
-                .stdout(std::io::stderr()))?;
+            run(install.arg(&prefix).arg(format!("{package}={version}")))?;
         }
         File::create(complete)?;
     }
@@ -122,7 +119,7 @@ fn download(release: &Release, program: &Path) -> Result<()> {
     let fetch = |url: &str, name: &str| -> Result<PathBuf> {
         let path = scratch.path().join(name);
         run(Command::new("curl")
-            .args(["--fail", "--location", "--progress-bar", "--output"])
+            .args(["--fail", "--location", "--silent", "--show-error", "--output"])
             .arg(&path)
             .arg(url))?;
         Ok(path)
@@ -161,9 +158,16 @@ fn download(release: &Release, program: &Path) -> Result<()> {
     Ok(fs::set_permissions(program, fs::Permissions::from_mode(0o755))?)
 }
 
+/// Shows what the command has printed only if it fails.
 fn run(command: &mut Command) -> Result<()> {
-    let status = command.status().with_context(|| format!("cannot run {command:?}"))?;
-    ensure!(status.success(), "{command:?} ended with {status}");
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    let printed = [output.stdout, output.stderr].concat();
+    ensure!(
+        output.status.success(),
+        "{command:?} ended with {}:\n{}",
+        output.status,
+        String::from_utf8_lossy(&printed)
+    );
     Ok(())
 }
 
