@@ -6,7 +6,7 @@ use std::{
     process::{Command, ExitCode},
 };
 
-use serde_json::json;
+use serde_json::{Value, json};
 use testbed::{
     ControlPlane, Daemon, Kube, Scratch, Setup, StandIn, crds,
     fixtures::{condition, kubevirt_cluster, text},
@@ -37,8 +37,10 @@ fn main() -> ExitCode {
 struct Demo {
     management: Kube,
     infra: Kube,
-    /// The start of a command line that explains a cluster.
-    explain: String,
+    /// The program's path.
+    infralb: String,
+    /// The management cluster's kubeconfig.
+    config: String,
 }
 
 async fn show(kubectl: &str, grpcurl: &str) {
@@ -78,19 +80,24 @@ async fn show(kubectl: &str, grpcurl: &str) {
     let demo = Demo {
         management: kube,
         infra: infra.kube(),
-        explain: format!("{infralb} explain {flags} -n {NAMESPACE}"),
+        infralb: infralb.clone(),
+        config: config.clone(),
     };
     demo.new_cluster().await;
     demo.stuck_cluster().await;
     demo.tenant_service(&tenant.kube()).await;
+    demo.whole_fleet().await;
 
     let request =
         json!({"owner": {"namespace": NAMESPACE}, "kubeconfig_secret": {"name": "infra"}});
-    println!("\nTry these in another terminal, or the README's grpcurl lines:");
+    println!("Try these in another terminal, or the README's grpcurl lines:");
     println!("  {kubectl} --kubeconfig {config} -n {NAMESPACE} describe kubevirtcluster stuck");
     println!("  {kubectl} --kubeconfig {} -n vms get services", infra.kubeconfig());
     println!("  {kubectl} --kubeconfig {} describe service web", tenant.kubeconfig());
-    println!("  {} kubevirtcluster/stuck", demo.explain);
+    println!(
+        "  {infralb} explain kubevirtcluster/stuck -n {NAMESPACE} --local --kubeconfig {config}"
+    );
+    println!("  {infralb} check -A --kubeconfig {config}");
     println!(
         "  {grpcurl} -plaintext -d '{request}' 127.0.0.1:{port} infralb.v1.LoadBalancerService/ListLoadBalancers"
     );
@@ -130,7 +137,7 @@ impl Demo {
         );
         self.infra.report(&service, "Warning", "AllocationFailed", "no available IPs").await;
         self.management.event(NAMESPACE, "stuck", "AddressPoolExhausted").await;
-        self.explain("stuck");
+        self.run(&format!("explain kubevirtcluster/stuck -n {NAMESPACE} --local"));
 
         println!("   The pool gets an address, and a stand-in VM starts.");
         self.management
@@ -140,14 +147,8 @@ impl Demo {
             )
             .await;
         self.await_ready(&object).await;
-        let selector = self.infra.get(&service).await["spec"]["selector"].take();
-        self.infra.vm_pod("vms", "stuck-vm", selector, "10.244.0.2", true).await;
-        self.infra
-            .until(&path("endpointslices", "vms", ""), |slices| {
-                slices.to_string().contains("10.244.0.2")
-            })
-            .await;
-        self.explain("stuck");
+        self.start_vm("stuck-vm", "stuck-lb", "10.244.0.2").await;
+        self.run(&format!("explain kubevirtcluster/stuck -n {NAMESPACE} --local"));
     }
 
     async fn tenant_service(&self, tenant: &Kube) {
@@ -170,6 +171,16 @@ impl Demo {
         println!("   The tenant's Service has {}.", text(&service, ingress));
     }
 
+    async fn whole_fleet(&self) {
+        println!("\n4. The cluster prod gets its stand-in VMs. One command shows the whole fleet.");
+        self.start_vm("prod-vm", "prod-lb", "10.244.0.3").await;
+        let services = self.infra.list(&path("services", "vms", "")).await;
+        let mut names = services.iter().map(|service| text(service, "/metadata/name"));
+        let tenants = names.find(|name| !name.ends_with("-lb")).expect("the tenant's Service");
+        self.start_vm("prod-worker", tenants, "10.244.0.4").await;
+        self.run("status -A");
+    }
+
     async fn await_ready(&self, object: &str) {
         let object =
             self.management.until(object, |object| object["status"]["ready"] == true).await;
@@ -182,10 +193,20 @@ impl Demo {
         );
     }
 
-    fn explain(&self, name: &str) {
-        println!("\n$ infralb explain kubevirtcluster/{name} -n {NAMESPACE}");
-        let line = format!("{} kubevirtcluster/{name}", self.explain);
-        Command::new("sh").args(["-c", &line]).status().expect("sh runs");
+    /// Starts a stand-in VM that `service` selects, and waits until it is a backend.
+    async fn start_vm(&self, name: &str, service: &str, ip: &str) {
+        let selector =
+            self.infra.get(&path("services", "vms", service)).await["spec"]["selector"].take();
+        self.infra.vm_pod("vms", name, selector, ip, true).await;
+        let has_it = |slices: &Value| slices.to_string().contains(ip);
+        self.infra.until(&path("endpointslices", "vms", ""), has_it).await;
+    }
+
+    fn run(&self, line: &str) {
+        println!("\n$ infralb {line}");
+        let mut command = Command::new(&self.infralb);
+        command.args(line.split(' ')).env("INFRALB_KUBECONFIG", &self.config);
+        command.status().expect("infralb runs");
         println!();
     }
 }

@@ -67,6 +67,7 @@ async fn the_demo_tells_its_story_and_leaves_no_process_behind() {
         "ADDRESS_POOL_EXHAUSTED",
         "✓ backends",
         "tenant's Service has 198.18.",
+        "2 clusters (2 with infralb); 1 tenant load balancer. Nothing needs attention.",
         "Ctrl-C",
     ] {
         demo.says(step).await;
