@@ -1,7 +1,7 @@
 //! Finds the load balancer that a command's NAME means, which may be that of a Cluster API object.
 
 use anyhow::{Context, bail, ensure};
-use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::args::Named;
@@ -128,7 +128,7 @@ pub async fn cluster_of(api: &Api, subject: Subject<'_>) -> Result<Option<Cluste
 }
 
 /// In the newest version that is served.
-async fn read_cluster<T: for<'de> Deserialize<'de>>(
+async fn read_cluster<T: DeserializeOwned>(
     api: &Api,
     namespace: &str,
     name: &str,

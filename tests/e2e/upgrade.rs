@@ -215,3 +215,24 @@ async fn tenant_services_that_the_release_stored_are_carried_on() {
     let _new = upgrade(&mut lab, old, "tenant-controller").await;
     edit_and_delete_services(&lab, &tenant).await;
 }
+
+#[tokio::test]
+#[ignore = "needs INFRALB_TEST_RELEASE"]
+async fn the_new_cli_names_what_the_releases_server_lacks_and_deletes_nothing() {
+    let lab = lab_served_by("new-cli", &release()).await;
+    let _controller = lab.start("controller").await;
+    lab.ready_cluster("prod", "192.0.2.90").await;
+    assert_eq!(run(lab.cli("ensure web --port 80 --secret infra")).await.0, 0);
+    for (line, code, words) in [
+        ("prune --owner web --keep web --secret infra", 1, "too old for prune"),
+        ("delete web --dry-run --secret infra", 1, "too old for --dry-run"),
+        ("check", 1, "cannot check credentials"),
+        ("status", 4, "does not report backends"),
+        ("explain kubevirtcluster/prod", 4, "cannot test credentials"),
+    ] {
+        let (exit, output, error) = run(lab.cli(line)).await;
+        let printed = output + &error;
+        assert!(exit == code && printed.contains(words), "{line}: {exit} {printed}");
+    }
+    assert_eq!(lab.infra.list(&lab.service("")).await.len(), 2);
+}

@@ -248,3 +248,51 @@ async fn what_the_user_may_not_list_is_named_and_makes_no_orphan() {
     assert!(code == 4 && !output.contains("OWNER_GONE"), "{output}{error}");
     assert_says(&output, &["Cannot list the KubevirtClusters", "Cannot tell which", "incomplete"]);
 }
+
+#[tokio::test]
+async fn virtink_a_users_own_service_and_older_clusters_are_read_too() {
+    let mut plane = ControlPlane::start(Setup::default()).await;
+    let lab = Lab::on(&plane, &INFRA, "older", "").await;
+    let (code, _, error) = run(local(&lab, "status")).await;
+    assert!(code == 1 && error.contains("no management cluster"), "{error}");
+
+    let releases = crds::releases("capi");
+    let is_older = |release: &&crds::Release| {
+        let versions = release.crds[0]["spec"]["versions"].as_array().unwrap();
+        versions.iter().all(|version| version["name"] != "v1beta2")
+    };
+    crds::install(&lab.management, &releases.iter().find(is_older).unwrap().crds).await;
+    crds::install(&lab.management, &crds::releases("virtink")[0].crds).await;
+    let _controller = lab.start("controller").await;
+    lab.infra.namespace(lab.ns).await;
+    let spec = json!({"ports": [{"port": 6443}], "selector": {"app": "own"}});
+    lab.infra.create(json!({"kind": "Service", "metadata": {"name": "own", "namespace": lab.ns}, "spec": spec})).await;
+    lab.infra.vm_pod(lab.ns, "vm", json!({"app": "own"}), "10.244.0.9", true).await;
+    has_backend(&lab, "own").await;
+    let annotations = json!({capk::MANAGED_BY: "infralb", "infralb.io/existing-service": "own"});
+    let metadata = json!({"name": "edge", "namespace": lab.ns, "annotations": annotations});
+    let spec = json!({"infraClusterSecretRef": {"name": "infra"}});
+    let object = json!({"kind": "VirtinkCluster", "metadata": metadata, "spec": spec});
+    let object = lab.management.owned(object, "KubeadmControlPlane").await;
+    lab.management.until(&object, |object| object["status"]["ready"] == true).await;
+    let cluster = "/apis/cluster.x-k8s.io/v1beta1/namespaces/older/clusters/edge";
+    let reference = json!({"kind": "VirtinkCluster", "name": "edge"});
+    lab.management
+        .patch(cluster, json!({"spec": {"paused": true, "infrastructureRef": reference}}))
+        .await;
+    for (line, words) in [
+        ("status", "infralb (paused)   Serving"),
+        ("check", "follows your Service own"),
+        ("explain cluster/edge --local", "1 of 1 ready"),
+    ] {
+        let (code, output, error) = run(local(&lab, line)).await;
+        assert!(code == 0 && output.contains(words), "{line}: {code} {output}{error}");
+    }
+
+    // A VirtinkCluster has no condition that would say this.
+    lab.management.annotate(&object, json!({"infralb.io/prot": "443"})).await;
+    let blocked = vec!["older/edge infralb Blocked".to_owned()];
+    assert_eq!(rows(local(&lab, "status -o json")).await, (4, blocked));
+    plane.crash();
+    assert_eq!(run(local(&lab, "status")).await.0, 5);
+}
