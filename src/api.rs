@@ -17,6 +17,7 @@ pub mod v1 {
     tonic::include_proto!("infralb.v1");
 }
 
+pub use enums::Wire;
 pub use remote::Remote;
 pub use request::MAX_WAIT;
 pub use spec::parse_port;

@@ -1,16 +1,22 @@
 //! `infralb tenant-controller`: LoadBalancer Services inside tenant clusters, and node identity.
 //!
 //! `worker` has one task for each KubevirtCluster. That keeps a `session` with the tenant, which
-//! has one task for each of its Services. `balancer`, `mapping`, `privacy` and `identity` decide.
+//! has one task for each of its Services. The other modules decide, and do no I/O.
 
+mod backends;
 mod balancer;
+mod budget;
+mod contest;
+mod held_back;
 mod identity;
 mod mapping;
 mod objects;
+mod placement;
 mod privacy;
 mod rules;
 mod session;
 mod unsettled;
+mod vms;
 mod worker;
 
 use std::sync::Arc;
@@ -34,7 +40,9 @@ pub async fn run(context: Context, rules: Rules) {
     let machines = |versions: &[_]| {
         let signals = machine_changes.clone();
         catalog.store(versions, move |old: Option<&Machine>, new: Option<&Machine>| {
-            if let Some(machine) = new.or(old) {
+            if old.map(|old| &old.facts) != new.map(|new| &new.facts)
+                && let Some(machine) = new.or(old)
+            {
                 signals.wake(&machine.cluster());
             }
         })
@@ -51,7 +59,7 @@ pub async fn run(context: Context, rules: Rules) {
         clusters: Clusters::start(&catalog),
         secrets: Secrets::new(&context.api),
         machines: machines(&MACHINES),
-        kubevirt_machines: machines(&[KUBEVIRT_MACHINE]),
+        kubevirt_machines: Arc::new(machines(&[KUBEVIRT_MACHINE])),
         machine_changes: machine_changes.clone(),
         context: context.clone(),
         rules: Arc::new(rules),

@@ -18,6 +18,7 @@ pub const CLUSTERS: [Kind; 2] = [
 #[serde(from = "Wire")]
 pub struct Cluster {
     key: Key,
+    pub name: Box<str>,
     version: ResourceVersion,
     pub facts: ClusterFacts,
 }
@@ -78,6 +79,7 @@ impl From<Wire> for Cluster {
     fn from(Wire { metadata, spec, status }: Wire) -> Self {
         Self {
             key: metadata.key(),
+            name: metadata.name.into(),
             version: metadata.resource_version,
             facts: ClusterFacts {
                 paused: spec.paused == Some(true) || metadata.annotations.contains_key(PAUSED),

@@ -2,9 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::InfraCluster;
 use crate::{
+    api::v1,
     k8s::Meta,
-    model::{Address, name::service_name},
+    model::{Address, SecretRef, name::service_name},
 };
 
 pub const PLACEMENT: &str = "infralb.io/placement";
@@ -31,9 +33,15 @@ pub struct Placement {
 }
 
 /// Where the load balancers of a cluster's own Services are.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
 pub struct TenantPlacement {
     pub namespace: String,
+    /// The machines' `infraClusterSecretRef`, where that is not the cluster's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret: Option<SecretRef>,
+    /// Whether the place is a guess, made before the first worker machine.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub provisional: bool,
     /// The API's `infra_id`, once a Service has been seen.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub infra: String,
@@ -47,6 +55,18 @@ impl TenantPlacement {
     pub fn of(object: &Meta) -> Self {
         let stored = object.annotation(TENANT_PLACEMENT);
         stored.and_then(|stored| serde_json::from_str(stored).ok()).unwrap_or_default()
+    }
+
+    /// The Secret that reaches this place.
+    pub fn credentials(&self, object: &InfraCluster) -> Option<v1::SecretRef> {
+        match self.secret.clone() {
+            Some(SecretRef { namespace, name }) => Some(v1::SecretRef { namespace, name }),
+            None => object.secret(),
+        }
+    }
+
+    pub fn is_at(&self, other: &Self) -> bool {
+        self.namespace == other.namespace && self.secret == other.secret
     }
 }
 

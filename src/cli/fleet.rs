@@ -170,7 +170,7 @@ impl Member<'_> {
     /// Where its tenant's load balancers are and the Secret for that, if infralb serves them.
     pub fn tenants(self) -> Option<(TenantPlacement, Option<v1::SecretRef>)> {
         let placement = TenantPlacement::of(&self.subject.object.meta);
-        let secret = self.completed(self.subject.object.secret());
+        let secret = self.completed(placement.credentials(self.subject.object));
         (!placement.namespace.is_empty()).then_some((placement, secret))
     }
 

@@ -26,7 +26,7 @@ impl fmt::Display for Owner {
 }
 
 /// A Secret in the management cluster that holds a kubeconfig.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct SecretRef {
     pub namespace: String,
     pub name: String,

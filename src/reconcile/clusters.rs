@@ -14,12 +14,16 @@ pub struct Clusters {
     store: Store<Cluster>,
     catalog: Catalog,
     signals: Signals,
+    /// Keyed by a Cluster's name alone.
+    namesakes: Signals,
 }
 
 impl Clusters {
     pub fn start(catalog: &Catalog) -> Self {
         let signals = Signals::default();
         let woken = signals.clone();
+        let namesakes = Signals::default();
+        let named = namesakes.clone();
         let store =
             catalog.store(&CLUSTERS, move |old: Option<&Cluster>, new: Option<&Cluster>| {
                 if old.map(|old| &old.facts) != new.map(|new| &new.facts)
@@ -27,13 +31,28 @@ impl Clusters {
                 {
                     woken.wake(&cluster.key());
                 }
+                if let (Some(cluster), None) | (None, Some(cluster)) = (old, new) {
+                    named.wake(&Key::new("", &cluster.name));
+                }
             });
-        Self { store, catalog: catalog.clone(), signals }
+        Self { store, catalog: catalog.clone(), signals, namesakes }
     }
 
     /// Notifies `wakeup` when the Cluster that owns `object` changes.
     pub fn subscribe(&self, object: &Meta, wakeup: &Arc<Notify>) -> Option<Subscription> {
         Some(self.signals.subscribe(Key::new(&object.namespace, cluster_name(object)?), wakeup))
+    }
+
+    /// Notifies `wakeup` when a Cluster called `name` comes or goes, in any namespace.
+    pub fn subscribe_to_namesakes(&self, name: &str, wakeup: &Arc<Notify>) -> Subscription {
+        self.namesakes.subscribe(Key::new("", name), wakeup)
+    }
+
+    /// Whether another namespace has a Cluster called `name`.
+    pub fn has_namesake(&self, namespace: &str, name: &str) -> bool {
+        let is_namesake =
+            |other: &Cluster| *other.name == *name && other.key() != Key::new(namespace, name);
+        !self.store.select(&Key::default(), None, 1, is_namesake).is_empty()
     }
 
     /// Fails while the Clusters cannot be seen, since one may have been paused. Deletion goes on

@@ -1,5 +1,8 @@
 //! Decides what is due for one Service in a tenant.
 
+mod address;
+mod status;
+
 use std::time::Duration;
 
 use serde_json::json;
@@ -7,31 +10,32 @@ use tokio::time::Instant;
 
 use super::{
     Rules,
+    backends::{self, Backends},
+    contest::Contest,
+    held_back,
     mapping::{self, Tenant, infra_name},
-    objects::{Ingress, Service, UPSTREAM_FINALIZER},
+    objects::{Service, UPSTREAM_FINALIZER},
     privacy,
 };
 use crate::{
-    api::v1,
+    api::{status::CallError, v1},
     capi::FINALIZER,
-    model::{self, AddressKind, FindingReason, ServiceType},
+    model::{self, AddressKind},
     reconcile::{
-        Action, Event, Memory, Next, Outcome, Reason, Replies, Report, Status, Step, hash,
-        retry_after,
+        Action, Event, Memory, Next, Outcome, Reason, Replies, Report, Step, hash, retry_after,
     },
 };
 
 const CONDITION: &str = "infralb.io/LoadBalancerAvailable";
-/// How long an address gets to come back, or to move as its tenant has asked.
-const ADDRESS_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a Service stays on its selector after the infra cluster has refused its EndpointSlices.
+const SLICE_RETRY: Duration = Duration::from_mins(5);
 
 /// What is known around a Service.
 pub struct Surroundings<'a> {
     pub tenant: &'a Tenant,
     pub rules: &'a Rules,
     pub infra_id: String,
-    /// With Local policy, the nodes that have a ready pod of it.
-    pub ready_nodes: Vec<String>,
+    pub backends: Backends,
     pub lacks_workers: bool,
     /// Whether it is within `--max-services`.
     pub is_admitted: bool,
@@ -49,6 +53,14 @@ pub struct State {
     /// Since when the address has been free to move.
     moving: Option<Instant>,
     held_back: Option<u64>,
+    contest: Option<Contest>,
+    unbacked_since: Option<Instant>,
+    /// Whether the server could read the load balancer's EndpointSlices. The first release does not say.
+    sees_slices: bool,
+    /// When the infra cluster last refused EndpointSlices that a selector can stand in for.
+    slices_refused: Option<Instant>,
+    /// For the session: the reason of the last report.
+    pub reason: String,
     /// For the session: the infra cluster's ID from the last reply.
     pub infra_id: Option<String>,
     /// For the session: an Event for the operator, on the KubevirtCluster.
@@ -56,8 +68,13 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(address: Option<String>) -> Self {
-        Self { address, ..Self::default() }
+    /// For a load balancer that was there before the session.
+    pub fn of(balancer: &v1::LoadBalancer) -> Self {
+        let published = balancer.published_address.as_ref().and_then(v1::Address::to_model);
+        let address = published
+            .map(|address| address.endpoint.host)
+            .or_else(|| mapping::ingress_hosts(balancer).next());
+        Self { address, sees_slices: balancer.backends.is_some(), ..Self::default() }
     }
 }
 
@@ -93,6 +110,14 @@ impl Pass<'_> {
             Ok(Next::Forget.into())
         };
         match step.map_err(|action| *action) {
+            Err(Action::Fail(error)) if self.falls_back(&error) => {
+                if self.state.slices_refused.replace(self.memory.now).is_none() {
+                    let message =
+                        format!("Traffic still goes to every worker VM, fit or not: {error}");
+                    self.escalate(Event::of_error(&error).with_message(&message));
+                }
+                Ok(Next::After(Duration::ZERO).into())
+            }
             Err(Action::Fail(error)) => {
                 let asked = self.asked();
                 if error.is(model::Reason::WouldDisrupt)
@@ -112,6 +137,34 @@ impl Pass<'_> {
         }
     }
 
+    /// Whether a plain selector would do, though it could not spare the VMs that are unfit.
+    fn slices_are_optional(&self) -> bool {
+        self.around.backends.needs_slices()
+            && self.around.tenant.interface.is_none()
+            && !mapping::is_local(self.service)
+    }
+
+    /// The backends to ask for.
+    fn backends(&self) -> &Backends {
+        let is_refused =
+            self.state.slices_refused.is_some_and(|at| self.memory.now < at + SLICE_RETRY);
+        if self.slices_are_optional() && (is_refused || !self.state.sees_slices) {
+            &backends::SELECTOR
+        } else {
+            &self.around.backends
+        }
+    }
+
+    /// Whether the selector is to be tried after `error`.
+    fn falls_back(&self, error: &CallError) -> bool {
+        use model::Reason::{InfraForbidden, InfraRejected, QuotaExceeded, WouldDisrupt};
+        self.slices_are_optional()
+            && self.backends().needs_slices()
+            && [InfraForbidden, InfraRejected, QuotaExceeded, WouldDisrupt]
+                .into_iter()
+                .any(|reason| error.is(reason))
+    }
+
     fn asked(&self) -> u64 {
         let Service { meta, spec, .. } = self.service;
         let annotations: Vec<_> =
@@ -122,7 +175,7 @@ impl Pass<'_> {
 
     fn serve(&mut self) -> Step<Outcome> {
         let Pass { service, around, replies, .. } = *self;
-        if let Some(why) = mapping::unsupported(service) {
+        if let Some(why) = mapping::unsupported(around.rules, service) {
             return Ok(self.show(&Report::broken(Reason::Unsupported, &why), None, None));
         }
         if !around.is_admitted {
@@ -132,11 +185,12 @@ impl Pass<'_> {
             );
             return Ok(self.show(&Report::broken(Reason::TooManyServices, &why), None, None));
         }
-        let finalizers = service.meta.finalizers_with(Some(FINALIZER), &[UPSTREAM_FINALIZER]);
-        if finalizers != service.meta.finalizers {
+        // If upstream's comes back, it is that of a load balancer in the tenant, such as k3s's.
+        if !service.meta.has_finalizer(FINALIZER) {
+            let finalizers = service.meta.finalizers_with(Some(FINALIZER), &[UPSTREAM_FINALIZER]);
             return Action::Patch(json!({"metadata": {"finalizers": finalizers}})).first();
         }
-        let mut request = around.tenant.ensure(around.rules, service, &around.ready_nodes);
+        let mut request = around.tenant.ensure(around.rules, service, self.backends());
         request.infra_id.clone_from(&around.infra_id);
         request.create_token = replies.create_token().unwrap_or_default().into();
         request.published_address =
@@ -151,88 +205,23 @@ impl Pass<'_> {
         self.state.infra_id =
             Some(balancer.infra_id.clone()).filter(|id| !id.is_empty() && *id != around.infra_id);
 
+        let had_slices = self.backends().needs_slices();
+        self.state.sees_slices = balancer.backends.is_some();
+        let gains_slices = self.backends().needs_slices() && !had_slices;
+
         let mut outcome = match self.follow_address(reply, &balancer) {
             Err(outcome) => outcome,
             Ok(delay) => self.show_balancer(balancer).within(delay),
         };
-        let held_back = around.rules.held_back(service);
+        let held_back = held_back::message(around.rules, service, &reply.unmanaged_fields);
         if std::mem::replace(&mut self.state.held_back, held_back.as_ref().map(hash))
             != self.state.held_back
         {
             outcome.events.extend(held_back.map(|words| Event::warning(Reason::HeldBack, &words)));
         }
-        Ok(outcome.within(retry_after(reply.retry_after)))
-    }
-
-    /// Keeps [`State::address`]. Gives the time to the next pass, or an outcome that shows nothing yet.
-    fn follow_address(
-        &mut self,
-        reply: &v1::EnsureLoadBalancerResponse,
-        balancer: &v1::LoadBalancer,
-    ) -> Result<Option<Duration>, Outcome> {
-        let now = self.memory.now;
-        let left = |since: Instant| (since + ADDRESS_PATIENCE).checked_duration_since(now);
-        let give_up = |message: &str| Outcome {
-            events: vec![Event::warning(Reason::AddressChanged, message)],
-            ..Next::After(Duration::ZERO).into()
-        };
-        if let Some(lost) = self.state.address.clone()
-            && balancer.has_finding(FindingReason::AddressChanged)
-        {
-            let is_hopeless = balancer.has_finding(FindingReason::AddressUnavailable);
-            if let Some(left) = left(self.memory.lost.as_ref().map_or(now, |(_, since)| *since))
-                && !is_hopeless
-            {
-                return Err(Next::After(left).into());
-            }
-            let is_refused = [FindingReason::ProviderError, FindingReason::AddressPoolExhausted]
-                .into_iter()
-                .any(|reason| balancer.has_finding(reason));
-            if is_hopeless || is_refused || balancer.state() == v1::State::Ready {
-                self.state.address = None;
-                self.memory.lost = None;
-                return Err(give_up(&format!(
-                    "The load balancer has lost the address {lost}, and cannot have it back. It takes another."
-                )));
-            }
-        }
-        if self.state.address.is_some() {
-            return Ok(None);
-        }
-        let shown = &self.service.status.load_balancer.ingress;
-        if reply.outcome() == v1::EnsureOutcome::Created && !shown.is_empty() {
-            return Err(give_up(
-                "The load balancer was gone and was made again, so its address may change.",
-            ));
-        }
-        if let Some(left) = self.state.moving.and_then(left) {
-            return Ok(Some(left));
-        }
-        // Another pass stores it on the infra Service.
-        self.state.address = mapping::ingress_hosts(balancer).next();
-        Ok(self.state.address.as_ref().map(|_| Duration::ZERO))
-    }
-
-    fn show_balancer(&mut self, balancer: v1::LoadBalancer) -> Outcome {
-        let Pass { service, around, .. } = *self;
-        if let Some(left) = self.memory.patience(&balancer)
-            && service.status.load_balancer.ingress.is_empty()
-        {
-            return Next::After(left).into();
-        }
-        let ingress = Some(mapping::ingress(&balancer));
-        let report = privacy::of_balancer(balancer, &service.spec.load_balancer_ip);
-        if report.status != Status::True {
-            self.show(&report, ingress, None)
-        } else if mapping::is_local(service) && around.ready_nodes.is_empty() {
-            let why = "The load balancer has its address, but no node has a ready pod of this Service. Start one.";
-            self.show(&Report::broken(Reason::NoBackends, why), ingress, None)
-        } else if !mapping::is_local(service) && around.lacks_workers {
-            let why = "The load balancer has its address, but this cluster has no worker node to send to. Add one, or use externalTrafficPolicy: Local.";
-            self.show(&Report::broken(Reason::NoWorkers, why), ingress, Some(why))
-        } else {
-            self.show(&report, ingress, None)
-        }
+        Ok(outcome
+            .within(retry_after(reply.retry_after))
+            .within(gains_slices.then_some(Duration::ZERO)))
     }
 
     fn retire(&mut self) -> Step<Outcome> {
@@ -263,46 +252,6 @@ impl Pass<'_> {
         }
         let finalizers = service.meta.finalizers_with(None, &[FINALIZER, UPSTREAM_FINALIZER]);
         Action::Release(json!({"metadata": {"finalizers": finalizers}}), None).first()
-    }
-
-    /// `ingress` is `None` where it is not known, and then stays. `detail` is for the operator.
-    fn show(
-        &mut self,
-        report: &Report,
-        mut ingress: Option<Vec<Ingress>>,
-        detail: Option<&str>,
-    ) -> Outcome {
-        let service = self.service;
-        let shown = &service.status.load_balancer.ingress;
-        ingress.take_if(|ingress| {
-            ingress == shown || service.spec.service_type != ServiceType::LoadBalancer
-        });
-        let grace = if shown.is_empty() { Duration::ZERO } else { self.around.outage_grace };
-        if let Some(delay) = self.memory.delay(report, grace)
-            && ingress.is_none()
-        {
-            return Next::After(delay).into();
-        }
-        let mut outcome = Outcome::default();
-        let mut conditions = service.status.conditions.clone();
-        let changed = report.set(&mut conditions, CONDITION, service.meta.generation);
-        if let Some(ingress) = ingress {
-            outcome.status = Some(
-                json!({"status": {"conditions": conditions, "loadBalancer": {"ingress": ingress}}}),
-            );
-        } else if changed {
-            outcome.status = Some(json!({"status": {"conditions": conditions}}));
-        }
-        if let Some(event) = self.memory.announce(report, !changed) {
-            self.state.escalation = detail.map(|detail| {
-                let name = model::text::quote(&service.meta.key().to_string());
-                Box::new(
-                    event.clone().with_message(&format!("The tenant's Service {name}: {detail}")),
-                )
-            });
-            outcome.events.push(event);
-        }
-        outcome
     }
 }
 

@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::objects::{Machine, Node};
+use super::{
+    objects::{Machine, Node},
+    vms::{PROVIDER_PREFIX, Vms},
+};
 use crate::model::text::{quote, some_of};
 
 const MAX_PROVIDER_ID: usize = 512;
@@ -12,39 +15,45 @@ const MAX_PROVIDER_ID: usize = 512;
 pub struct Mismatch {
     pub machine: Arc<Machine>,
     pub kubevirt_machine: Arc<Machine>,
+    pub node: String,
     pub node_id: String,
 }
 
-/// The Machines without a node whose Node is there, under their name, with another ID.
+/// The Machines without a node whose Node is there with another ID.
 pub fn mismatches(
     machines: &[Arc<Machine>],
     kubevirt_machines: &[Arc<Machine>],
     nodes: &[Arc<Node>],
 ) -> Vec<Mismatch> {
+    let vms = Vms::new(kubevirt_machines);
     let mismatch = |machine: &Arc<Machine>| {
-        let kubevirt_machine =
-            kubevirt_machines.iter().find(|found| found.meta.name == machine.infrastructure)?;
-        let node_id =
-            &nodes.iter().find(|node| node.name == machine.infrastructure)?.facts.provider_id;
-        let differs = !node_id.is_empty() && *node_id != expected_id(kubevirt_machine);
-        differs.then(|| Mismatch {
+        let name = &machine.facts.infrastructure;
+        let kubevirt_machine = kubevirt_machines.iter().find(|found| found.meta.name == *name)?;
+        let own =
+            || nodes.iter().filter(|node| vms.of(&node.name, &node.facts.provider_id) == name);
+        if own().any(|node| node.facts.provider_id == expected_id(kubevirt_machine)) {
+            return None;
+        }
+        let node = own().find(|node| !node.facts.provider_id.is_empty())?;
+        Some(Mismatch {
             machine: machine.clone(),
             kubevirt_machine: kubevirt_machine.clone(),
-            node_id: node_id.clone(),
+            node: node.name.clone(),
+            node_id: node.facts.provider_id.clone(),
         })
     };
     machines
         .iter()
-        .filter(|machine| !machine.has_node && !machine.meta.is_deleting())
+        .filter(|machine| !machine.facts.has_node && !machine.meta.is_deleting())
         .filter_map(mismatch)
         .collect()
 }
 
 fn expected_id(machine: &Machine) -> String {
-    if machine.provider_id.is_empty() {
-        format!("kubevirt://{}", machine.meta.name)
+    if machine.facts.provider_id.is_empty() {
+        format!("{PROVIDER_PREFIX}{}", machine.meta.name)
     } else {
-        machine.provider_id.clone()
+        machine.facts.provider_id.clone()
     }
 }
 
@@ -73,7 +82,7 @@ impl Mismatch {
         };
         format!(
             "The Node {} has the providerID {}, but the Machine {} expects {}. {outcome} To prevent this, {prevention}.",
-            self.kubevirt_machine.meta.name,
+            self.node,
             quote(&self.node_id),
             self.machine.meta.name,
             quote(&expected_id(&self.kubevirt_machine)),

@@ -1,18 +1,22 @@
 //! The objects of a tenant, and its machines, reduced to what matters.
 
+mod service;
+
+use std::collections::BTreeSet;
+
 use serde::Deserialize;
 use serde_json::Value;
 
+pub use self::service::{
+    Ingress, MAX_ANNOTATION, PortStatus, SOURCE_RANGES, Service, UPSTREAM_FINALIZER,
+};
 use crate::{
-    capi::{CLUSTER_NAME, FINALIZER},
-    k8s::{Condition, Key, Kind, Meta, Record, ResourceVersion, null_as_default},
-    model::{IpFamily, Protocol, ServiceType, TrafficPolicy},
+    capi::CLUSTER_NAME,
+    k8s::{Key, Kind, Meta, Record, ResourceVersion, null_as_default},
+    model::{Labels, SecretRef},
 };
 
-/// The finalizer that cloud-provider-kubevirt leaves on a tenant's Service.
-pub const UPSTREAM_FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
-
-pub const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
+const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 
 pub const MACHINES: [Kind; 2] = [
     Kind::new("cluster.x-k8s.io/v1beta2", "Machine", "machines"),
@@ -21,98 +25,22 @@ pub const MACHINES: [Kind; 2] = [
 pub const KUBEVIRT_MACHINE: Kind =
     Kind::new("infrastructure.cluster.x-k8s.io/v1alpha1", "KubevirtMachine", "kubevirtmachines");
 
-#[derive(Debug, Default, Deserialize)]
-pub struct Service {
-    #[serde(rename = "metadata")]
-    pub meta: Meta,
-    pub spec: ServiceSpec,
-    #[serde(default)]
-    pub status: ServiceStatus,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct ServiceSpec {
-    #[serde(rename = "type")]
-    pub service_type: ServiceType,
-    pub ports: Vec<ServicePort>,
-    pub load_balancer_class: Option<String>,
-    #[serde(rename = "loadBalancerIP")]
-    pub load_balancer_ip: String,
-    #[serde(rename = "externalIPs")]
-    pub external_ips: Vec<String>,
-    pub load_balancer_source_ranges: Vec<String>,
-    pub external_traffic_policy: Option<TrafficPolicy>,
-    pub ip_families: Vec<IpFamily>,
-    pub session_affinity: String,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct ServicePort {
-    pub name: String,
-    pub protocol: Protocol,
-    pub port: i32,
-    pub node_port: i32,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct ServiceStatus {
-    pub load_balancer: Balancer,
-    pub conditions: Vec<Condition>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Balancer {
-    pub ingress: Vec<Ingress>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, serde::Serialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Ingress {
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub ip: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub hostname: String,
-}
-
-impl Service {
-    pub fn wants_load_balancer(&self) -> bool {
-        self.spec.service_type == ServiceType::LoadBalancer && !self.meta.is_deleting()
-    }
-}
-
-impl AsRef<Meta> for Service {
-    fn as_ref(&self) -> &Meta {
-        &self.meta
-    }
-}
-
-impl Record for Service {
-    fn key(&self) -> Key {
-        self.meta.key()
-    }
-
-    fn version(&self) -> ResourceVersion {
-        self.meta.resource_version
-    }
-
-    fn wanted(&self) -> bool {
-        self.spec.service_type == ServiceType::LoadBalancer
-            || [FINALIZER, UPSTREAM_FINALIZER].iter().any(|held| self.meta.has_finalizer(held))
-    }
-}
-
-/// Where a Service's ready pods are.
+/// Where a Service's pods are.
 #[derive(Debug, Deserialize)]
 #[serde(from = "WireSlice")]
 pub struct Slice {
     pub service: Key,
     name: String,
     version: ResourceVersion,
-    pub ready_nodes: Vec<String>,
+    pub hosts: Hosts,
+}
+
+/// Names of Nodes.
+#[derive(Debug, Default, PartialEq)]
+pub struct Hosts {
+    pub ready: BTreeSet<String>,
+    /// Those with a pod that is terminating and still serves.
+    pub terminating: BTreeSet<String>,
 }
 
 #[derive(Deserialize)]
@@ -124,16 +52,21 @@ struct WireSlice {
 
 impl From<WireSlice> for Slice {
     fn from(WireSlice { metadata, endpoints }: WireSlice) -> Self {
-        let ready = endpoints.iter().filter(|endpoint| endpoint["conditions"]["ready"] != false);
-        let mut ready_nodes: Vec<String> =
-            ready.filter_map(|endpoint| Some(endpoint["nodeName"].as_str()?.to_owned())).collect();
-        ready_nodes.sort();
-        ready_nodes.dedup();
+        let mut hosts = Hosts::default();
+        for endpoint in &endpoints {
+            let Some(node) = endpoint["nodeName"].as_str() else { continue };
+            let conditions = &endpoint["conditions"];
+            if conditions["ready"] != false {
+                hosts.ready.insert(node.into());
+            } else if conditions["terminating"] == true && conditions["serving"] != false {
+                hosts.terminating.insert(node.into());
+            }
+        }
         let service = Key::new(
             &metadata.namespace,
             metadata.label("kubernetes.io/service-name").unwrap_or_default(),
         );
-        Self { service, name: metadata.name, version: metadata.resource_version, ready_nodes }
+        Self { service, name: metadata.name, version: metadata.resource_version, hosts }
     }
 }
 
@@ -159,8 +92,18 @@ pub struct Node {
 pub struct NodeFacts {
     pub provider_id: String,
     pub is_worker: bool,
+    pub fitness: Fitness,
     /// When it was made, if it still waits for a cloud controller.
     pub uninitialized_since: Option<k8s_openapi::jiff::Timestamp>,
+}
+
+/// How fit a Node is for traffic, the best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fitness {
+    Fit,
+    /// It works, and load balancers are asked to pass it by.
+    Excluded,
+    NotReady,
 }
 
 /// An object whose few fields of interest are picked out by path.
@@ -180,19 +123,32 @@ fn text(value: &Value) -> String {
     value.as_str().unwrap_or_default().to_owned()
 }
 
+fn items(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
 impl From<Loose> for Node {
-    fn from(Loose { metadata, spec, .. }: Loose) -> Self {
-        let tainted = spec["taints"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .any(|taint| taint["key"] == "node.cloudprovider.kubernetes.io/uninitialized");
+    fn from(Loose { metadata, spec, status, .. }: Loose) -> Self {
+        let has_taint = |key: &str| items(&spec["taints"]).any(|taint| taint["key"] == key);
+        let is_uninitialized = has_taint("node.cloudprovider.kubernetes.io/uninitialized");
+        let is_down = items(&status["conditions"])
+            .any(|condition| condition["type"] == "Ready" && condition["status"] != "True");
+        // The same signs that Kubernetes' own service controller goes by.
+        let is_excluded = metadata.label(EXCLUDED).is_some_and(|value| value != "false")
+            || has_taint("ToBeDeletedByClusterAutoscaler")
+            || metadata.is_deleting();
+        let fitness = match (is_down, is_excluded) {
+            (true, _) => Fitness::NotReady,
+            (false, true) => Fitness::Excluded,
+            (false, false) => Fitness::Fit,
+        };
         let facts = NodeFacts {
             provider_id: text(&spec["providerID"]),
             is_worker: !["control-plane", "master"].iter().any(|role| {
                 metadata.labels.contains_key(&format!("node-role.kubernetes.io/{role}"))
             }),
-            uninitialized_since: metadata.creation_timestamp.filter(|_| tainted),
+            fitness,
+            uninitialized_since: metadata.creation_timestamp.filter(|_| is_uninitialized),
         };
         Self { name: metadata.name, version: metadata.resource_version, facts }
     }
@@ -216,17 +172,40 @@ pub struct Machine {
     pub meta: Meta,
     pub kind: Kind,
     cluster: String,
+    pub facts: MachineFacts,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct MachineFacts {
+    pub is_worker: bool,
     pub provider_id: String,
     /// The name of a Machine's KubevirtMachine.
     pub infrastructure: String,
     pub has_node: bool,
     /// The namespace in a KubevirtMachine's template.
     pub vm_namespace: String,
+    /// A KubevirtMachine's `infraClusterSecretRef`.
+    pub secret: Option<SecretRef>,
 }
 
 impl From<Loose> for Machine {
     fn from(Loose { api_version, metadata, spec, status }: Loose) -> Self {
         let infrastructure = &spec["infrastructureRef"];
+        let secret = &spec["infraClusterSecretRef"];
+        let facts = MachineFacts {
+            is_worker: metadata.label("cluster.x-k8s.io/control-plane").is_none(),
+            provider_id: text(&spec["providerID"]),
+            infrastructure: if infrastructure["kind"] == KUBEVIRT_MACHINE.name {
+                text(&infrastructure["name"])
+            } else {
+                String::new()
+            },
+            has_node: !text(&status["nodeRef"]["name"]).is_empty(),
+            vm_namespace: text(&spec["virtualMachineTemplate"]["metadata"]["namespace"]),
+            secret: secret["name"]
+                .as_str()
+                .map(|name| SecretRef { namespace: text(&secret["namespace"]), name: name.into() }),
+        };
         Self {
             kind: MACHINES
                 .into_iter()
@@ -237,17 +216,10 @@ impl From<Loose> for Machine {
                 .or(metadata.label(CLUSTER_NAME))
                 .unwrap_or_default()
                 .to_owned(),
-            provider_id: text(&spec["providerID"]),
-            infrastructure: if infrastructure["kind"] == KUBEVIRT_MACHINE.name {
-                text(&infrastructure["name"])
-            } else {
-                String::new()
-            },
-            has_node: !text(&status["nodeRef"]["name"]).is_empty(),
-            vm_namespace: text(&spec["virtualMachineTemplate"]["metadata"]["namespace"]),
+            facts,
             meta: Meta {
-                labels: crate::model::Labels::new(),
-                annotations: crate::model::Labels::new(),
+                labels: Labels::new(),
+                annotations: Labels::new(),
                 owner_references: [].into(),
                 ..metadata
             },

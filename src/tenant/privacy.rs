@@ -10,6 +10,8 @@ use crate::{
     reconcile::Report,
 };
 
+pub const CAUSE: &str = "the cause in the Events of this cluster's KubevirtCluster";
+
 /// URLs, `namespace/name` pairs and their like, other tenants' Services, and addresses.
 static IDENTIFYING: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(concat!(
@@ -39,14 +41,41 @@ fn redact(text: &str, own: &[&str]) -> String {
 pub fn of_balancer(mut balancer: v1::LoadBalancer, asked: &str) -> Report {
     let service = format!("Service {}/{}", balancer.namespace(), balancer.service_name);
     // These are the operator's business, and say nothing of whether the load balancer works.
-    balancer.findings.retain(|finding| finding.reason.parse() != Ok(FindingReason::PolicyDeferred));
+    let is_pending = balancer.state() == v1::State::Pending;
+    balancer.findings.retain(|finding| match finding.reason.parse() {
+        Ok(FindingReason::PolicyDeferred) => false,
+        Ok(FindingReason::CannotInspect) => is_pending,
+        _ => true,
+    });
     for finding in &mut balancer.findings {
+        if let Ok(FindingReason::CannotInspect | FindingReason::Contested) = finding.reason.parse()
+        {
+            finding.message = if is_pending {
+                "The load balancer has no address yet."
+            } else {
+                "The load balancer may be out of date."
+            }
+            .into();
+            finding.remedy = format!("The platform's operator finds {CAUSE}.");
+            continue;
+        }
         finding.message = redact(&finding.message.replace(&service, "The load balancer"), &[asked]);
         finding.remedy = format!("For the platform's operator: {}", finding.remedy);
     }
     let report = Report::of_balancer(&balancer);
     let message = report.event.message.replace(&service, "The load balancer");
     Report { event: report.event.with_message(&message), ..report }
+}
+
+/// What [`of_balancer`] keeps from the tenant, and promises that the operator finds.
+pub fn for_operator(balancer: &v1::LoadBalancer) -> Option<String> {
+    let is_withheld = |finding: &&v1::Finding| match finding.reason.parse() {
+        Ok(FindingReason::Contested) => true,
+        Ok(FindingReason::CannotInspect) => balancer.state() == v1::State::Pending,
+        _ => false,
+    };
+    let finding = balancer.findings.iter().find(is_withheld)?;
+    Some(format!("{} {}", finding.message, finding.remedy))
 }
 
 /// An error about the tenant's own Service is passed on. Of any other it learns only the reason.
@@ -56,9 +85,11 @@ pub fn of_error(error: &CallError) -> Report {
     let message = if own_doing.into_iter().any(|reason| error.is(reason)) {
         redact(&error.message, &[])
     } else if error.is(Reason::WouldDisrupt) {
-        "The load balancer was not changed, because what this Service asks for would cost it its address. If you want that, remove the annotation or loadBalancerIP, and add it again.".into()
+        format!(
+            "The load balancer was not changed, because that would cost it its address or its backends. If you want another address, remove the annotation or loadBalancerIP, and add it again. The platform's operator finds {CAUSE}."
+        )
     } else {
-        "The platform cannot provide this load balancer now. Its operator finds the cause in the Events of this cluster's KubevirtCluster.".into()
+        format!("The platform cannot provide this load balancer now. Its operator finds {CAUSE}.")
     };
     Report { event: report.event.with_message(&message), ..report }
 }

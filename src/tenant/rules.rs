@@ -2,8 +2,8 @@
 
 use wildmatch::WildMatchPattern;
 
-use super::objects::{SOURCE_RANGES, Service};
-use crate::model::{KEY_PREFIX, text::some_of};
+use super::objects::Service;
+use crate::model::KEY_PREFIX;
 
 /// What a tenant may ask for.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -12,6 +12,9 @@ pub struct Rules {
     /// Also serve the Services of this loadBalancerClass
     #[arg(long, env = "INFRALB_CLASS")]
     class: Option<String>,
+    /// Serve only that class, and leave Services without one to a load balancer in the tenant
+    #[arg(long, env = "INFRALB_ONLY_CLASS", requires_if("true", "class"), value_parser = clap::builder::BoolishValueParser::new())]
+    only_class: bool,
     /// An annotation that crosses to the infra Service; `*` is a wildcard; may be repeated
     #[arg(long, env = "INFRALB_PASS_ANNOTATION", value_name = "KEY", value_delimiter = ',')]
     pass_annotation: Vec<String>,
@@ -29,7 +32,10 @@ pub struct Rules {
 impl Rules {
     /// Whether it is this controller's, whatever its type is now.
     pub(super) fn has_class(&self, service: &Service) -> bool {
-        service.spec.load_balancer_class.is_none() || service.spec.load_balancer_class == self.class
+        match &service.spec.load_balancer_class {
+            Some(class) => Some(class) == self.class.as_ref(),
+            None => !self.only_class,
+        }
     }
 
     pub(super) fn serves(&self, service: &Service) -> bool {
@@ -42,32 +48,5 @@ impl Rules {
                 .pass_annotation
                 .iter()
                 .any(|pattern| WildMatchPattern::<'*', '\0'>::new(pattern.trim()).matches(key))
-    }
-
-    /// What the Service asks for that does not cross, in words for its tenant.
-    pub(super) fn held_back(&self, service: &Service) -> Option<String> {
-        // These say nothing to a load balancer, and are on almost every Service.
-        let bookkeeping = |key: &str| {
-            key == SOURCE_RANGES
-                || ["kubectl.kubernetes.io/", "meta.helm.sh/"]
-                    .iter()
-                    .any(|prefix| key.starts_with(prefix))
-        };
-        let keys: Vec<_> = service
-            .meta
-            .annotations
-            .keys()
-            .filter(|key| !self.passes(key) && !bookkeeping(key))
-            .collect();
-        let held: Vec<_> = [
-            (!keys.is_empty()).then(|| format!("the annotations {}", some_of(&keys))),
-            (!service.spec.load_balancer_ip.is_empty() && !self.pass_load_balancer_ip)
-                .then(|| "loadBalancerIP".into()),
-            (!service.spec.external_ips.is_empty()).then(|| "externalIPs".into()),
-        ]
-        .into_iter()
-        .flatten()
-        .collect();
-        (!held.is_empty()).then(|| format!("The load balancer is made without {}, which this platform does not pass on. Ask its operator if you need that.", held.join(" and ")))
     }
 }

@@ -5,18 +5,23 @@ mod sweep;
 
 use std::{
     collections::HashMap,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, RwLock};
+use tokio::sync::{Notify, RwLock, mpsc::UnboundedReceiver};
 use tokio_util::task::AbortOnDropHandle;
 
 use self::service::ServiceWorker;
 use super::{
     Rules,
-    mapping::{self, Tenant},
-    objects::{Node, Service, Slice},
+    balancer::State,
+    budget::{EventBudget, MAX_BYTES},
+    mapping::Tenant,
+    objects::{Machine, Node, Service, Slice},
     unsettled::Unsettled,
 };
 use crate::{
@@ -32,7 +37,7 @@ const PARALLEL_PASSES: usize = 4;
 pub struct TenantSession {
     pub api: Api,
     pub nodes: Arc<Store<Node>>,
-    /// Wakes the Services that have or lose a worker.
+    /// Wakes every Service, since any Node can be its backend.
     node_changes: Signals,
     /// Wakes the KubevirtCluster's task.
     wakeup: Arc<Notify>,
@@ -49,10 +54,15 @@ pub struct Serving {
     pub services: Objects<Service>,
     nodes: Arc<Store<Node>>,
     node_changes: Signals,
+    machines: Arc<Store<Machine>>,
+    machine_changes: Signals,
     slices: OnceLock<Store<Slice>>,
     slice_changes: Signals,
-    /// The infra Services that count against `--max-services`, each with the address that it had at the start.
-    admitted: Mutex<HashMap<String, Option<String>>>,
+    /// The infra Services that count against `--max-services`, each with its state at the start.
+    admitted: Mutex<HashMap<String, State>>,
+    events: Arc<EventBudget>,
+    /// Set once the tenant's Services take more than [`MAX_BYTES`]. No task is woken after that.
+    is_too_large: AtomicBool,
     pub infra: Mutex<InfraIds>,
     /// Wakes the KubevirtCluster's task, which records a new infra ID.
     cluster_wakeup: Arc<Notify>,
@@ -97,15 +107,12 @@ impl TenantSession {
 
     /// Starts the tasks of the tenant's Services.
     pub fn serve(&mut self, start: Start) {
-        let (observer, mut changed) = changes();
+        let (observer, changed) = changes();
         let store = Store::start(&self.api, Source::new(Kind::SERVICE, ""), observer);
-        let admitted = start.existing.iter().map(|balancer| {
-            let published = balancer.published_address.as_ref().and_then(v1::Address::to_model);
-            let address = published
-                .map(|address| address.endpoint.host)
-                .or_else(|| mapping::ingress_hosts(balancer).next());
-            (balancer.service_name.clone(), address)
-        });
+        let admitted = start
+            .existing
+            .iter()
+            .map(|balancer| (balancer.service_name.clone(), State::of(balancer)));
         let serving = Arc::new(Serving {
             tasks: Tasks::new(Limiter::new(PARALLEL_PASSES), start.context.resync),
             admitted: Mutex::new(admitted.collect()),
@@ -121,6 +128,10 @@ impl TenantSession {
             },
             nodes: self.nodes.clone(),
             node_changes: self.node_changes.clone(),
+            machines: start.machines,
+            machine_changes: start.machine_changes,
+            events: start.events,
+            is_too_large: AtomicBool::new(false),
             slices: OnceLock::new(),
             slice_changes: Signals::default(),
             infra: Mutex::new(InfraIds { recorded: start.infra_id, seen: None }),
@@ -131,14 +142,7 @@ impl TenantSession {
         });
         let running = serving.clone();
         let task = tokio::spawn(while_leading(async move {
-            let dispatch = async {
-                while let Some(key) = changed.recv().await {
-                    running.tasks.wake(key, |key, wakeup| {
-                        ServiceWorker::new(running.clone(), key.clone(), wakeup)
-                    });
-                }
-            };
-            tokio::join!(dispatch, sweep::sweep(&running));
+            tokio::join!(running.dispatch(changed), sweep::sweep(&running));
         }));
         self.serving = Some((serving, AbortOnDropHandle::new(task)));
     }
@@ -163,6 +167,10 @@ pub struct Start {
     /// The tenant's load balancers.
     pub existing: Vec<v1::LoadBalancer>,
     pub unsettled: Arc<Unsettled>,
+    /// The KubevirtMachines of all clusters.
+    pub machines: Arc<Store<Machine>>,
+    pub machine_changes: Signals,
+    pub events: Arc<EventBudget>,
 }
 
 impl Drop for TenantSession {
@@ -176,6 +184,31 @@ impl Drop for TenantSession {
 }
 
 impl Serving {
+    /// Gives each Service that changes a pass, for as long as they fit the tenant's budget.
+    async fn dispatch(self: &Arc<Self>, mut changed: UnboundedReceiver<Key>) {
+        let mut keys = Vec::new();
+        while changed.recv_many(&mut keys, usize::MAX).await > 0 {
+            let services = self.services.store.under(&Key::default());
+            if services.iter().map(|service| service.bytes).sum::<usize>() > MAX_BYTES {
+                self.is_too_large.store(true, Relaxed);
+                return self.cluster_wakeup.notify_one();
+            }
+            for key in keys.drain(..) {
+                self.tasks
+                    .wake(key, |key, wakeup| ServiceWorker::new(self.clone(), key.clone(), wakeup));
+            }
+        }
+    }
+
+    pub fn is_too_large(&self) -> bool {
+        self.is_too_large.load(Relaxed)
+    }
+
+    /// The key of the cluster's machines.
+    fn cluster_key(&self) -> Key {
+        Key::new(&self.cluster.namespace, &self.tenant.cluster)
+    }
+
     /// Started for the first Service with Local policy: other tenants never pay for it.
     fn slices(&self) -> &Store<Slice> {
         self.slices.get_or_init(|| {
@@ -184,7 +217,7 @@ impl Serving {
                 &self.services.api,
                 Source::new(Kind::SLICE, ""),
                 move |old: Option<&Slice>, new: Option<&Slice>| {
-                    if old.map(|slice| &slice.ready_nodes) != new.map(|slice| &slice.ready_nodes)
+                    if old.map(|slice| &slice.hosts) != new.map(|slice| &slice.hosts)
                         && let Some(slice) = new.or(old)
                     {
                         signals.wake(&slice.service);

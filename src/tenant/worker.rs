@@ -3,14 +3,15 @@
 mod connection;
 mod finalize;
 mod nodes;
+mod place;
 mod serve;
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::Instant};
 
 use self::connection::Connection;
-use super::{Rules, objects::Machine, unsettled::Unsettled};
+use super::{Rules, budget::EventBudget, objects::Machine, unsettled::Unsettled};
 use crate::{
     capi::{
         InfraCluster, KUBEVIRT, cluster_name, is_paused,
@@ -33,7 +34,7 @@ pub struct Management {
     pub clusters: Clusters,
     pub secrets: Secrets,
     pub machines: Store<Machine>,
-    pub kubevirt_machines: Store<Machine>,
+    pub kubevirt_machines: Arc<Store<Machine>>,
     /// Keyed by the namespace and the Cluster's name.
     pub machine_changes: Signals,
 }
@@ -48,6 +49,12 @@ pub struct TenantWorker {
     /// `None` before the first pass.
     unsettled: Option<Arc<Unsettled>>,
     warnings: Warnings,
+    /// For the Events about the tenant's Services and Nodes.
+    events: Arc<EventBudget>,
+    /// A hash of the placement and the machines' places when the two were last compared.
+    placed: Option<u64>,
+    /// Until when the tenant is not served, after it has gone over its budget.
+    resting_until: Option<Instant>,
     /// Whether the last pass ended with the tenant's API in working order.
     healthy: bool,
 }
@@ -134,6 +141,9 @@ impl TenantWorker {
             connection: None,
             unsettled: None,
             warnings: Warnings::default(),
+            events: Arc::default(),
+            placed: None,
+            resting_until: None,
             healthy: false,
         }
     }
@@ -154,16 +164,19 @@ impl TenantWorker {
         }
         let machines = Key::new(&object.meta.namespace, cluster);
         self.subscriptions.push(self.management.machine_changes.subscribe(machines, &self.wakeup));
+        self.subscriptions
+            .push(self.management.clusters.subscribe_to_namesakes(cluster, &self.wakeup));
         let Some(mut connection) = connection::take(self, object, cluster).await? else {
             return Ok(Next::OnChange);
         };
         let session = &mut connection.session;
         let result = async {
             session.nodes.started().await.map_err(Error::Tenant)?;
-            let next = nodes::check(self, session, object, cluster).await?;
-            serve::keep_serving(self, session, object.clone(), cluster, unsettled).await?;
+            let nodes_due = nodes::check(self, session, object, cluster).await?;
+            let serving_due =
+                serve::keep_serving(self, session, object, cluster, unsettled).await?;
             self.healthy = true;
-            Ok(next)
+            Ok(nodes_due.into_iter().chain(serving_due).min().map_or(Next::OnChange, Next::After))
         };
         let mut result = result.await;
         if let Err(Error::Tenant(failure)) = &result {
@@ -182,11 +195,15 @@ impl TenantWorker {
         } else {
             hash(&event)
         };
+        let is_about_nodes = [Reason::NodeUninitialized, Reason::ProviderIDMismatch]
+            .into_iter()
+            .any(|reason| event.reason == <&str>::from(reason));
         let is_new = self.warnings.this_pass.insert(id) && !self.warnings.last_pass.contains(&id);
-        if is_new {
+        let is_told = is_new && (!is_about_nodes || self.events.take(Instant::now()));
+        if is_told {
             record_event(&self.management.context.api, KUBEVIRT.kind, &object.meta, &event).await;
         }
-        is_new
+        is_told
     }
 }
 

@@ -1,7 +1,8 @@
 //! Real packets through real kube-proxy, in network namespaces of the test's own.
 
-use std::process::Command;
+use std::{process::Command, sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use serde_json::json;
 use testbed::{
     ControlPlane, Net, Process, Scratch, Setup, StandIn, crds,
@@ -91,4 +92,41 @@ async fn the_published_endpoints_carry_traffic() {
         tenant.kube.delete(&at("web")).await;
         tenant.kube.vanishes(&at("web")).await;
     }
+    a_drain_loses_no_request(&lab, &tenant, &client).await;
+}
+
+/// The only pod is terminating for a while before its successor, on another VM, is ready.
+async fn a_drain_loses_no_request(lab: &Lab, tenant: &Tenant, client: &Net) {
+    let successor = Net::machine(6);
+    successor.answer("successor", &[30836]);
+    lab.infra.create(vmi(lab.ns, "prod", "vm-6", "10.200.6.2")).await;
+    tenant.ready_pods("web", &["vm-5"]).await;
+    let spec =
+        json!({"externalTrafficPolicy": "Local", "ports": [{"port": 80, "nodePort": 30836}]});
+    tenant.service("web", spec).await;
+    let address = format!("{}:80", shown_ip(&tenant.cause("web", "Available").await));
+    client.reaches(&address, "worker:30836").await;
+
+    let answers = Arc::new(Mutex::new(Vec::new()));
+    let (asker, log) = (client.clone(), Arc::downgrade(&answers));
+    std::thread::spawn(move || {
+        while let Some(log) = log.upgrade() {
+            let answer = asker.ask(&address);
+            log.lock().push(answer);
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    });
+    tenant.pods("web", &[], &["vm-5"]).await;
+    // This comes two seconds after the slice has changed, and kube-proxy follows it within one.
+    tenant.cause("web", "NoBackends").await;
+    let seen = answers.lock().len();
+    until("more requests are made", async || answers.lock().len() > seen + 50).await;
+    tenant.pods("web", &["vm-6"], &["vm-5"]).await;
+    let is_successor = |answer: &Result<String, String>| answer.as_deref() == Ok("successor:30836");
+    until("the successor gets all requests", async || {
+        answers.lock().iter().rev().take(50).all(is_successor)
+    })
+    .await;
+    let lost: Vec<_> = answers.lock().iter().filter_map(|answer| answer.clone().err()).collect();
+    assert_eq!(lost, [""; 0]);
 }

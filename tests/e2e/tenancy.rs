@@ -1,5 +1,7 @@
 //! What the tests of the tenant controller share.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 use testbed::{
     ControlPlane, Daemon, Kube, Setup, eventually,
@@ -7,9 +9,11 @@ use testbed::{
     path,
 };
 
-use crate::lab::Lab;
+use crate::{history::History, lab::Lab};
 
 pub const SERVICES: &str = "infralb.io/tenant-services";
+pub const UPSTREAM: &str = "service.kubernetes.io/load-balancer-cleanup";
+pub const WORKER_IP: &str = "10.244.0.9";
 pub const REPAIR: &str = "infralb.io/repair-provider-id";
 
 /// A tenant cluster. Its Services are in `default` unless a test says otherwise.
@@ -22,11 +26,42 @@ pub struct Tenant {
 pub async fn served(ns: &'static str, flags: &str) -> (Lab, Tenant, Daemon) {
     let (tenant, lab) = (Tenant::start().await, Lab::new(ns).await);
     lab.infra.namespace(ns).await;
-    tenant.node("worker", "kubevirt://worker").await;
-    tenant.join(&lab, "prod").await;
-    cluster(&lab, "prod").await;
-    let controller = lab.start(&format!("tenant-controller {flags}")).await;
+    worker_pod(&lab).await;
+    let controller = tenant.serve(&lab, flags).await;
     (lab, tenant, controller)
+}
+
+/// The pod of `prod`'s worker VM, without which no Service has a backend.
+pub async fn worker_pod(lab: &Lab) {
+    let labels = vmi(lab.ns, "prod", "worker", WORKER_IP)["metadata"]["labels"].take();
+    lab.infra.vm_pod(lab.ns, "worker", labels, WORKER_IP, true).await;
+}
+
+/// The load balancer that cloud-provider-kubevirt has made for `prod`'s Service `service`.
+pub fn upstreams(lab: &Lab, name: &str, service: &str) -> Value {
+    let labels = json!({
+        "cluster.x-k8s.io/tenant-service-name": service,
+        "cluster.x-k8s.io/tenant-service-namespace": "default",
+        "cluster.x-k8s.io/cluster-name": "prod",
+    });
+    let selector =
+        json!({"cluster.x-k8s.io/cluster-name": "prod", "cluster.x-k8s.io/role": "worker"});
+    json!({
+        "kind": "Service",
+        "metadata": {"name": name, "namespace": lab.ns, "labels": labels},
+        "spec": {"type": "LoadBalancer", "selector": selector, "ports": [{"port": 80, "targetPort": 30080}]},
+        "status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.74"}]}},
+    })
+}
+
+/// Waits until the controller's metric has `count` Services with `reason`.
+pub async fn counts(controller: &Daemon, reason: &str, count: u64) {
+    eventually(async || {
+        let labels = format!("reason=\"{reason}\"");
+        let found = controller.metric_with("infralb_tenant_services", &labels).await;
+        (found == count).then_some(()).ok_or_else(|| format!("{found} Services are {reason}"))
+    })
+    .await;
 }
 
 /// A KubevirtCluster whose control plane's Service is another manager's.
@@ -77,13 +112,27 @@ pub fn shown_ip(service: &Value) -> &str {
     text(service, "/status/loadBalancer/ingress/0/ip")
 }
 
+pub fn ready_addresses<'a>(slices: impl IntoIterator<Item = &'a Value>) -> Vec<&'a str> {
+    let all = slices.into_iter().filter_map(|slice| slice["endpoints"].as_array()).flatten();
+    let ready = all.filter(|backend| backend["conditions"]["ready"] == true);
+    ready.map(|backend| text(backend, "/addresses/0")).collect()
+}
+
+/// `history` is that of one Service's slices.
+pub async fn assert_always_a_backend(history: &History) {
+    let mut slices = BTreeMap::new();
+    for (name, slice) in history.changes().await {
+        slices.insert(name.clone(), slice);
+        let has_backend = !ready_addresses(slices.values()).is_empty();
+        assert!(has_backend, "no backend after the change to {name}");
+    }
+}
+
 /// Waits until the ready backends of the lab's Services are exactly `expected`.
 pub async fn backends(lab: &Lab, expected: &[&str]) {
     eventually(async || {
         let slices = lab.infra.list(&path("endpointslices", lab.ns, "")).await;
-        let all = slices.iter().filter_map(|slice| slice["endpoints"].as_array()).flatten();
-        let ready = all.filter(|backend| backend["conditions"]["ready"] == true);
-        let mut found: Vec<_> = ready.map(|backend| text(backend, "/addresses/0")).collect();
+        let mut found = ready_addresses(&slices);
         found.sort_unstable();
         (found == expected).then_some(()).ok_or_else(|| format!("the backends are {found:?}"))
     })
@@ -94,6 +143,27 @@ impl Tenant {
     pub async fn start() -> Self {
         let plane = ControlPlane::start(Setup::default()).await;
         Self { kube: plane.kube(), plane }
+    }
+
+    /// Becomes the cluster `prod`, with one Node, and starts a tenant controller that has `flags`.
+    pub async fn serve(&self, lab: &Lab, flags: &str) -> Daemon {
+        self.node("worker", "kubevirt://worker").await;
+        self.join(lab, "prod").await;
+        cluster(lab, "prod").await;
+        lab.start(&format!("tenant-controller {flags}")).await
+    }
+
+    /// Sets a Node's condition `Ready`.
+    pub async fn set_ready(&self, node: &str, status: &str) {
+        let patch = json!({"status": {"conditions": [{"type": "Ready", "status": status}]}});
+        self.kube.patch(&format!("{}/status", path("nodes", "", node)), patch).await;
+    }
+
+    /// The messages of infralb's warnings.
+    pub async fn warnings(&self) -> Vec<String> {
+        let list =
+            format!("{}?fieldSelector=type%3DWarning,source%3Dinfralb", path("events", "", ""));
+        self.kube.list(&list).await.iter().map(|event| text(event, "/message").into()).collect()
     }
 
     /// Stores its kubeconfig, as Cluster API does.
@@ -115,9 +185,18 @@ impl Tenant {
 
     /// Says, as the tenant's EndpointSlice controller would, which nodes have a ready pod.
     pub async fn ready_pods(&self, service: &str, nodes: &[&str]) {
-        let pod = |node: &str, ready| json!({"addresses": ["10.42.0.2"], "nodeName": node, "conditions": {"ready": ready}});
-        let endpoints: Vec<_> =
-            nodes.iter().map(|node| pod(node, true)).chain([pod("unready", false)]).collect();
+        self.pods(service, nodes, &[]).await;
+    }
+
+    /// The same, with the nodes whose pods are terminating and still serve.
+    pub async fn pods(&self, service: &str, ready: &[&str], terminating: &[&str]) {
+        let pod = |node: &str, ready: bool, terminating: bool| {
+            let conditions = json!({"ready": ready, "serving": ready || terminating, "terminating": terminating});
+            json!({"addresses": ["10.42.0.2"], "nodeName": node, "conditions": conditions})
+        };
+        let mut endpoints = vec![pod("unready", false, false)];
+        endpoints.extend(ready.iter().map(|node| pod(node, true, false)));
+        endpoints.extend(terminating.iter().map(|node| pod(node, false, true)));
         let slice = path("endpointslices", "default", service);
         if self.kube.get(&slice).await.is_null() {
             let metadata = json!({"name": service, "namespace": "default", "labels": {"kubernetes.io/service-name": service}});

@@ -1,5 +1,10 @@
 //! LoadBalancer Services inside tenant clusters.
 
+mod fields;
+mod places;
+mod rivals;
+mod traffic;
+
 use serde_json::{Value, json};
 use testbed::{
     Link, Proxy, documents,
@@ -8,8 +13,6 @@ use testbed::{
 };
 
 use crate::{lab::*, tenancy::*};
-
-const UPSTREAM: &str = "service.kubernetes.io/load-balancer-cleanup";
 
 #[tokio::test]
 async fn case_tenant_ingress() {
@@ -167,7 +170,7 @@ async fn local_policy_follows_the_ready_pods_and_the_vms() {
     lab.infra
         .until(&ours, |service| service["spec"]["selector"]["cluster.x-k8s.io/role"] == "worker")
         .await;
-    backends(&lab, &[]).await;
+    backends(&lab, &[WORKER_IP]).await;
 
     let storage =
         json!({"name": "lan", "ipAddress": "fe80::1", "ipAddresses": ["fe80::1", "172.16.0.2"]});
@@ -303,15 +306,9 @@ async fn cloud_provider_kubevirts_services_are_taken_over_in_place() {
             .service(name, json!({"ports": ports, "loadBalancerSourceRanges": ["192.0.2.0/24"]}))
             .await;
         tenant.kube.patch(&at(name), json!({"metadata": {"finalizers": [UPSTREAM]}})).await;
-        let labels = json!({"cluster.x-k8s.io/tenant-service-name": name, "cluster.x-k8s.io/tenant-service-namespace": "default", "cluster.x-k8s.io/cluster-name": cluster});
-        let selector =
-            json!({"cluster.x-k8s.io/cluster-name": cluster, "cluster.x-k8s.io/role": "worker"});
-        before.push(lab.infra.create(json!({
-            "kind": "Service",
-            "metadata": {"name": ours, "namespace": lab.ns, "labels": labels},
-            "spec": {"type": "LoadBalancer", "selector": selector, "ports": [{"port": 80, "targetPort": 30080}]},
-            "status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.74"}]}},
-        })).await);
+        let mut made = upstreams(&lab, &ours, name);
+        made["metadata"]["labels"]["cluster.x-k8s.io/cluster-name"] = cluster.into();
+        before.push(lab.infra.create(made).await);
     }
     controller.restart().await;
     let web = tenant.cause("web", "Available").await;

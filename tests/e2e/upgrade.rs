@@ -29,6 +29,7 @@ async fn lab_served_by(ns: &'static str, program: &str) -> Lab {
 
 async fn tenant_of(lab: &Lab) -> Tenant {
     let tenant = Tenant::start().await;
+    worker_pod(lab).await;
     tenant.node("worker", "kubevirt://worker").await;
     tenant.join(lab, "prod").await;
     cluster(lab, "prod").await;

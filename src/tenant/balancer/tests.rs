@@ -1,7 +1,7 @@
 use serde_json::Value;
 
 use super::*;
-use crate::api::status::CallError;
+use crate::{capi::TenantPlacement, model::FindingReason};
 
 const ADDRESS: &str = "192.0.2.1";
 
@@ -18,15 +18,19 @@ fn service(spec: &Value) -> Service {
 fn decide(service: &Service, replies: &Replies, state: &mut State) -> Step<Outcome> {
     let object = serde_json::from_value(json!({"metadata": {"name": "prod"}})).unwrap();
     let around = &Surroundings {
-        tenant: &Tenant::of(&object, "prod"),
+        tenant: &Tenant::new(&object, "prod", &TenantPlacement::default()),
         rules: &Rules::default(),
         infra_id: String::new(),
-        ready_nodes: Vec::new(),
+        backends: Backends::default(),
         lacks_workers: false,
         is_admitted: true,
         outage_grace: Duration::ZERO,
     };
     Pass { service, around, replies, memory: &mut Memory::default(), state }.decide()
+}
+
+fn holding(address: Option<String>) -> State {
+    State { address, ..State::default() }
 }
 
 fn pending_with(findings: &[FindingReason]) -> Replies {
@@ -42,7 +46,7 @@ fn pending_with(findings: &[FindingReason]) -> Replies {
 fn the_published_address_is_the_remembered_one_and_never_the_tenants_word() {
     for remembered in [None, Some(ADDRESS.to_owned())] {
         let action =
-            decide(&service(&json!({})), &Replies::default(), &mut State::new(remembered.clone()))
+            decide(&service(&json!({})), &Replies::default(), &mut holding(remembered.clone()))
                 .unwrap_err();
         let Action::Ensure(request) = *action else { panic!("{action:?}") };
         assert_eq!(
@@ -58,7 +62,7 @@ fn a_lost_address_is_waited_for_unless_it_cannot_be_had() {
     for (findings, gives_up) in
         [(&[AddressChanged][..], false), (&[AddressChanged, AddressUnavailable], true)]
     {
-        let mut state = State::new(Some(ADDRESS.into()));
+        let mut state = holding(Some(ADDRESS.into()));
         let outcome = decide(&service(&json!({})), &pending_with(findings), &mut state).unwrap();
         assert_eq!(
             (state.address.is_none(), outcome.events.len()),
@@ -74,7 +78,7 @@ fn an_address_moves_only_for_an_edit_of_the_tenants_own() {
         ensure: Some(Err(CallError::from(model::Reason::WouldDisrupt.error("no")))),
         ..Replies::default()
     };
-    let mut state = State::new(Some(ADDRESS.into()));
+    let mut state = holding(Some(ADDRESS.into()));
     decide(&service(&json!({})), &refused, &mut state).unwrap();
     assert!(state.address.is_some());
     decide(&service(&json!({"loadBalancerIP": "192.0.2.2"})), &refused, &mut state).unwrap();

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::Instant};
 
 use super::Serving;
 use crate::{
     capi::KUBEVIRT,
     k8s::{Key, Subscription},
-    reconcile::{Error, Next, Shell, Worker, record_event},
+    reconcile::{Error, Next, Reason, Shell, Tally, Worker, record_event},
+    telemetry::metrics::METRICS,
     tenant::{
+        backends::Backends,
         balancer::{self, Pass, State, Surroundings},
         mapping::{self, infra_name},
         objects::Service,
@@ -19,11 +21,12 @@ use crate::{
 pub struct ServiceWorker {
     serving: Arc<Serving>,
     key: Key,
-    _changes: [Subscription; 2],
+    _changes: [Subscription; 3],
     /// The infra Service that `shell` and `state` remember.
     name: Option<String>,
     shell: Shell,
     state: State,
+    tally: Option<Tally>,
 }
 
 impl Worker for ServiceWorker {
@@ -45,6 +48,7 @@ impl Worker for ServiceWorker {
         self.remember(service.as_deref().map(infra_name));
         let Some(service) = service else { return Ok(Next::Forget) };
         let around = &surroundings(serving, &service).await?;
+        let is_served = balancer::is_served(&serving.tenant, &serving.rules, &service);
         let next = self.shell.reconcile(
             &serving.services,
             service,
@@ -54,6 +58,7 @@ impl Worker for ServiceWorker {
             },
         );
         let next = next.await;
+        self.tally = is_served.then(|| tally(&self.state));
 
         // The sweep finds a create that arrives late, so the tenant need not wait for it.
         if std::mem::take(&mut self.shell.memory.unanswered) {
@@ -64,7 +69,9 @@ impl Worker for ServiceWorker {
             serving.infra.lock().seen = Some(id);
             serving.cluster_wakeup.notify_one();
         }
-        if let Some(event) = self.state.escalation.take() {
+        if let Some(event) = self.state.escalation.take()
+            && serving.events.take(Instant::now())
+        {
             record_event(&serving.context.api, KUBEVIRT.kind, &serving.cluster, &event).await;
         }
         if let (Ok(Next::Forget), Some(name)) = (&next, &self.name) {
@@ -77,10 +84,21 @@ impl Worker for ServiceWorker {
 
 impl ServiceWorker {
     pub fn new(serving: Arc<Serving>, key: Key, wakeup: &Arc<Notify>) -> Self {
-        let changes = [&serving.node_changes, &serving.slice_changes]
-            .map(|signals| signals.subscribe(key.clone(), wakeup));
+        let changes = [
+            serving.node_changes.subscribe(key.clone(), wakeup),
+            serving.slice_changes.subscribe(key.clone(), wakeup),
+            serving.machine_changes.subscribe(serving.cluster_key(), wakeup),
+        ];
         let shell = Shell::new(&serving.context.client);
-        Self { serving, key, _changes: changes, name: None, shell, state: State::default() }
+        Self {
+            serving,
+            key,
+            _changes: changes,
+            name: None,
+            shell,
+            state: State::default(),
+            tally: None,
+        }
     }
 
     /// Starts afresh if the Service went without its finalizer, or was made again under its name.
@@ -91,41 +109,51 @@ impl ServiceWorker {
         if self.name.is_some() {
             self.serving.sweep_wakeup.notify_one();
         }
-        let address =
-            name.as_ref().and_then(|name| self.serving.admitted.lock().get_mut(name)?.take());
+        let mut admitted = self.serving.admitted.lock();
+        let at_start = name.as_ref().and_then(|name| admitted.get_mut(name));
         self.shell = Shell::new(&self.serving.context.client);
-        self.state = State::new(address);
+        self.state = at_start.map(std::mem::take).unwrap_or_default();
         self.name = name;
     }
+}
+
+/// The reason is never read from the tenant's status, where a tenant could make up any number.
+fn tally(state: &State) -> Tally {
+    let reason =
+        if state.reason.is_empty() { Reason::Pending.into() } else { state.reason.as_str() };
+    Tally::new(&METRICS.tenant_services, &[("reason", reason.to_owned())])
 }
 
 async fn surroundings<'a>(
     serving: &'a Serving,
     service: &Service,
 ) -> Result<Surroundings<'a>, Error> {
-    let Serving { tenant, rules, nodes, .. } = serving;
-    let is_served = balancer::is_served(tenant, rules, service);
-    let mut ready_nodes = Vec::new();
-    if is_served && mapping::is_local(service) {
+    let Serving { tenant, rules, .. } = serving;
+    let is_admitted = balancer::is_served(tenant, rules, service)
+        && mapping::unsupported(rules, service).is_none()
+        && serving.admit(&infra_name(service));
+    // A store whose watch has broken still has the best that is known.
+    let nodes = serving.nodes.under(&Key::default());
+    let machines = serving.machines.under(&serving.cluster_key());
+    let backends = if !is_admitted {
+        Backends::default()
+    } else if mapping::is_local(service) {
         let slices = serving.slices();
         slices
             .started()
             .await
             .map_err(|failure| Error::Read("the tenant's EndpointSlices", failure))?;
-        ready_nodes.extend(
-            slices.under(&service.meta.key()).iter().flat_map(|slice| slice.ready_nodes.clone()),
-        );
-    }
-    let lacks_workers = nodes.started().await.is_ok()
-        && !nodes.under(&Key::default()).iter().any(|node| node.facts.is_worker);
-    let is_admitted =
-        is_served && mapping::unsupported(service).is_none() && serving.admit(&infra_name(service));
+        Backends::of_hosts(&slices.under(&service.meta.key()), &nodes, &machines)
+    } else {
+        Backends::of_cluster(&nodes, &machines)
+    };
+    let lacks_workers = !nodes.iter().any(|node| node.facts.is_worker);
     let infra_id = serving.infra.lock().recorded.clone();
     Ok(Surroundings {
         tenant,
         rules,
         infra_id,
-        ready_nodes,
+        backends,
         lacks_workers,
         is_admitted,
         outage_grace: serving.context.outage_grace,

@@ -41,7 +41,11 @@ async fn sweep_once(serving: &Serving) -> Result<Option<Duration>, Error> {
     // In this order: whatever is listed was made for a Service that the store has seen since.
     let mut leftovers: BTreeSet<_> = serving.admitted.lock().keys().cloned().collect();
     leftovers.extend(
-        client.list(tenant.list()).await?.into_iter().map(|balancer| balancer.service_name),
+        client
+            .list(v1::ListLoadBalancersRequest { backends: false, ..tenant.list() })
+            .await?
+            .into_iter()
+            .map(|balancer| balancer.service_name),
     );
     // The store is live only after a whole list.
     let services = &serving.services.store;
@@ -50,6 +54,11 @@ async fn sweep_once(serving: &Serving) -> Result<Option<Duration>, Error> {
         if service.wants_load_balancer() || service.meta.has_finalizer(FINALIZER) {
             leftovers.remove(&infra_name(&service));
         }
+    }
+    if !leftovers.is_empty() {
+        // On another infra cluster, Services of this owner's name are another management cluster's.
+        let infra_id = serving.infra.lock().recorded.clone();
+        client.get(v1::GetEndpointRequest { infra_id, ..tenant.probe() }).await?;
     }
     for name in leftovers {
         let request = v1::DeleteLoadBalancerRequest {

@@ -27,18 +27,11 @@ pub async fn finalize(
     let management = worker.management.clone();
     let client = &management.context.client;
     let abandon = is_on(&object.meta, ABANDON);
-    let tenant = Tenant::of(object, "");
+    let placement = TenantPlacement::of(&object.meta);
+    let tenant = Tenant::new(object, "", &placement);
     let pruned = async {
         let settle_token = if abandon { None } else { unsettled.token(client, &tenant).await? };
-        let request = v1::PruneLoadBalancersRequest {
-            owner: Some(tenant.owner.clone()),
-            namespace: tenant.namespace.clone(),
-            kubeconfig_secret: tenant.secret.clone(),
-            infra_id: TenantPlacement::of(&object.meta).infra,
-            settle_token: settle_token.unwrap_or_default(),
-            ..Default::default()
-        };
-        client.prune(request).await
+        client.prune(tenant.prune(&placement.infra, settle_token)).await
     };
     let left_behind = match pruned.await {
         Ok(reply) if reply.outcome() != v1::DeleteOutcome::Deleting => None,

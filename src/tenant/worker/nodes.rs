@@ -1,5 +1,7 @@
 //! Reports and repairs what `identity` finds.
 
+use std::time::Duration;
+
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 
@@ -10,19 +12,20 @@ use crate::{
         options::{REPAIR_PROVIDER_ID, TENANT_SERVICES, is_on},
     },
     k8s::{Key, Mode},
-    reconcile::{Error, Event, Next, Reason, record_event},
+    reconcile::{Error, Event, Reason, record_event},
     tenant::{identity, objects::KUBEVIRT_MACHINE, session::TenantSession},
 };
 
+/// Returns when to look again.
 pub async fn check(
     worker: &mut TenantWorker,
     session: &TenantSession,
     object: &InfraCluster,
     cluster: &str,
-) -> Result<Next, Error> {
+) -> Result<Option<Duration>, Error> {
     let repairs = is_on(&object.meta, REPAIR_PROVIDER_ID);
     if !repairs && !is_on(&object.meta, TENANT_SERVICES) {
-        return Ok(Next::OnChange);
+        return Ok(None);
     }
     let Management { context, rules, machines, kubevirt_machines: store, .. } =
         &*worker.management.clone();
@@ -52,5 +55,5 @@ pub async fn check(
     if let Some(message) = stuck {
         worker.warn(object, Event::warning(Reason::NodeUninitialized, &message)).await;
     }
-    Ok(next.map_or(Next::OnChange, Next::After))
+    Ok(next)
 }

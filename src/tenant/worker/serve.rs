@@ -1,50 +1,69 @@
 //! Starts and stops the serving of a tenant's Services, and records where their load balancers are.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use serde_json::json;
+use tokio::time::Instant;
 
-use super::{FINALIZER, TenantWorker};
+use super::{
+    FINALIZER, TenantWorker,
+    place::{self, Located},
+};
 use crate::{
     api::v1,
     capi::{
         InfraCluster, TENANT_PLACEMENT, TenantPlacement,
         options::{TENANT_SERVICES, is_on},
     },
-    k8s::{Key, Kind, Source},
+    k8s::{Kind, Source},
     reconcile::{Error, Event, Reason},
     tenant::{
+        budget::MAX_BYTES,
         mapping::{Tenant, infra_name},
         objects::Service,
-        session::{Start, TenantSession},
+        session::{Serving, Start, TenantSession},
         unsettled::Unsettled,
     },
 };
 
+const PLACE_RETRY: Duration = Duration::from_secs(15);
+
+/// Returns when to look again.
 pub async fn keep_serving(
     worker: &mut TenantWorker,
     session: &mut TenantSession,
-    object: Arc<InfraCluster>,
+    object: &InfraCluster,
     cluster: &str,
     unsettled: &Arc<Unsettled>,
-) -> Result<(), Error> {
+) -> Result<Option<Duration>, Error> {
     let management = worker.management.clone();
     // Without the annotation the tenant's Services still have the finalizer, and their deletion must not hang.
     let only_retires = !is_on(&object.meta, TENANT_SERVICES);
     if only_retires && !object.meta.has_finalizer(FINALIZER) {
         session.stop_serving().await;
-        return Ok(());
+        return Ok(None);
     }
-    let mut tenant = Tenant { only_retires, ..Tenant::of(&object, cluster) };
-    if tenant.namespace.is_empty() {
-        tenant.namespace = vm_namespace(worker, &object, &tenant).await?;
+    if let Some(left) = rest(worker, session, object).await {
+        return Ok(Some(left));
     }
     let recorded = TenantPlacement::of(&object.meta);
-    let mut placement = TenantPlacement {
-        namespace: tenant.namespace.clone(),
-        tenant: session.api.endpoint_hash().into(),
-        ..recorded.clone()
+    let mut due = None;
+    let mut placement = match place::locate(worker, session, object, cluster, unsettled).await {
+        Ok(Located::At(placement)) => placement,
+        Ok(Located::Moving(delay)) => return Ok(Some(delay)),
+        // A machine's broken Secret must not stop the load balancers that work.
+        Err(Error::Call(error)) if !recorded.namespace.is_empty() => {
+            let message =
+                format!("Tenant Services: cannot tell whether they are beside the VMs: {error}");
+            worker.warn(object, Event::of_error(&error).with_message(&message)).await;
+            due = Some(PLACE_RETRY);
+            recorded.clone()
+        }
+        Err(error) => return Err(error),
     };
+    placement.tenant = session.api.endpoint_hash().into();
+    let has_namesake = management.clusters.has_namesake(&object.meta.namespace, cluster);
+    let tenant = Tenant { only_retires, has_namesake, ..Tenant::new(object, cluster, &placement) };
     let mut existing = None;
     match session.serving() {
         Some(serving) if serving.tenant == tenant => {
@@ -61,8 +80,8 @@ pub async fn keep_serving(
                     "The kubeconfig Secret now names a cluster, at {}, that has none of the Services of this tenant's load balancers, so nothing is made or deleted. Put the earlier kubeconfig back, or remove `tenant` from the annotation {TENANT_PLACEMENT} to have them deleted.",
                     session.api.server()
                 );
-                worker.warn(&object, Event::warning(Reason::TenantChanged, &message)).await;
-                return Ok(());
+                worker.warn(object, Event::warning(Reason::TenantChanged, &message)).await;
+                return Ok(None);
             }
             existing = Some(balancers);
         }
@@ -71,7 +90,7 @@ pub async fn keep_serving(
     if placement != recorded || !object.meta.has_finalizer(FINALIZER) {
         let finalizers = object.meta.finalizers_with(Some(FINALIZER), &[]);
         let patch = json!({"metadata": {"finalizers": finalizers, "annotations": {TENANT_PLACEMENT: json!(placement).to_string()}}});
-        worker.shell.patch(&management.objects, &object, "", patch).await?;
+        worker.shell.patch(&management.objects, object, "", patch).await?;
     }
     if let Some(existing) = existing {
         session.serve(Start {
@@ -82,41 +101,39 @@ pub async fn keep_serving(
             infra_id: placement.infra.clone(),
             existing,
             unsettled: unsettled.clone(),
+            machines: management.kubevirt_machines.clone(),
+            machine_changes: management.machine_changes.clone(),
+            events: worker.events.clone(),
         });
     }
-    let Some(serving) = session.serving() else { return Ok(()) };
+    let Some(serving) = session.serving() else { return Ok(due) };
     {
         let mut infra = serving.infra.lock();
         infra.seen.take_if(|seen| *seen == placement.infra);
         infra.recorded = placement.infra;
     }
-    serving.services.store.started().await.map_err(Error::Tenant)
+    serving.services.store.started().await.map_err(Error::Tenant)?;
+    Ok(due)
 }
 
-/// A Service reaches only the VMs of its own namespace.
-async fn vm_namespace(
-    worker: &TenantWorker,
+/// Stops serving a tenant that has gone over its budget. Returns for how much longer.
+async fn rest(
+    worker: &mut TenantWorker,
+    session: &mut TenantSession,
     object: &InfraCluster,
-    tenant: &Tenant,
-) -> Result<String, Error> {
-    let machines = &worker.management.kubevirt_machines;
-    if let Err(failure) = machines.started().await
-        && !failure.is_unserved()
-    {
-        return Err(Error::Read("the KubevirtMachines", failure));
+) -> Option<Duration> {
+    let now = Instant::now();
+    if session.serving().is_some_and(Serving::is_too_large) {
+        session.stop_serving().await;
+        worker.resting_until = Some(now + worker.management.context.resync);
     }
-    let namespace = match machines.under(&Key::new(&object.meta.namespace, &tenant.cluster)).first()
-    {
-        Some(machine) => machine.vm_namespace.clone(),
-        None => object.template_namespace(),
-    };
-    let reply = worker
-        .management
-        .context
-        .client
-        .get(Tenant { namespace, ..tenant.clone() }.probe())
-        .await?;
-    Ok(reply.load_balancer.unwrap_or_default().namespace().into())
+    let left = worker.resting_until?.checked_duration_since(now)?;
+    let message = format!(
+        "The tenant's LoadBalancer Services take over {} MiB, so its load balancers stay as they are. Have it delete some, or shorten their annotations.",
+        MAX_BYTES >> 20
+    );
+    worker.warn(object, Event::warning(Reason::TenantTooLarge, &message)).await;
+    Some(left)
 }
 
 /// Whether `balancers` are those of the cluster that the session talks to, or there are none to lose.

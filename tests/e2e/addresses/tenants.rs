@@ -89,6 +89,7 @@ pub async fn a_tenant_may_ask_for_another_address(site: Site) {
         let edit = json!({"spec": {"loadBalancerIP": served.scene.ip(host)}});
         served.tenant.kube.patch(&at("web"), edit).await;
         served.shows("web", host).await;
-        served.tenant.cause("web", "Available").await;
+        // This infra cluster has no VM, and any trouble with the address would be named first.
+        served.tenant.cause("web", "NoBackends").await;
     }
 }

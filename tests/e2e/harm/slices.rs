@@ -1,9 +1,7 @@
 //! Switching between a selector and VM backends, during which there must always be a backend.
 
-use std::collections::BTreeMap;
-
 use infralb::v1;
-use serde_json::{Value, json};
+use serde_json::json;
 use testbed::{
     eventually,
     fixtures::{rule, text},
@@ -12,7 +10,11 @@ use testbed::{
 use tonic::{Code, Status};
 
 use super::SECOND;
-use crate::{history::History, lab::*, tenancy::vmi};
+use crate::{
+    history::History,
+    lab::*,
+    tenancy::{assert_always_a_backend, ready_addresses, vmi},
+};
 
 // They differ, so that a backend shows whose slice it is from.
 const POD_IP: &str = "10.244.2.1";
@@ -22,14 +24,8 @@ fn slices(lab: &Lab) -> String {
     path("endpointslices", lab.ns, "")
 }
 
-fn ready<'a>(slices: impl IntoIterator<Item = &'a Value>) -> Vec<&'a str> {
-    let all = slices.into_iter().filter_map(|slice| slice["endpoints"].as_array()).flatten();
-    let ready = all.filter(|backend| backend["conditions"]["ready"] == true);
-    ready.map(|backend| text(backend, "/addresses/0")).collect()
-}
-
 async fn has_only(lab: &Lab, ip: &str) -> bool {
-    ready(&lab.infra.list(&slices(lab)).await) == [ip]
+    ready_addresses(&lab.infra.list(&slices(lab)).await) == [ip]
 }
 
 async fn add_vm(lab: &Lab) {
@@ -55,14 +51,6 @@ async fn switch_to_vms(lab: &Lab) -> Result<v1::EnsureLoadBalancerResponse, Stat
 async fn switch_succeeds(lab: &Lab) {
     eventually(async || switch_to_vms(lab).await.map_err(|status| status.to_string())).await;
     until("the VM is the only backend", async || has_only(lab, VM_IP).await).await;
-}
-
-async fn assert_always_a_backend(history: &History) {
-    let mut slices = BTreeMap::new();
-    for (name, slice) in history.changes().await {
-        slices.insert(name.clone(), slice);
-        assert!(!ready(slices.values()).is_empty(), "no backend after the change to {name}");
-    }
 }
 
 #[tokio::test]
