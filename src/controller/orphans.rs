@@ -9,7 +9,7 @@ use tokio::time::sleep;
 
 use crate::{
     api::v1,
-    capi::{Adapter, InfraCluster, Subject, orphans},
+    capi::{Adapter, InfraCluster, Subject, TenantPlacement, orphans},
     k8s::{Failure, Key},
     reconcile::{Context, Store},
     telemetry::metrics::METRICS,
@@ -30,11 +30,18 @@ pub async fn count(context: &Context, stores: &Stores<'_>) {
     loop {
         for (adapter, store) in stores {
             for object in store.under(&Key::default()) {
-                if let Some(placement) = (Subject { adapter, object: &object }).recorded() {
+                let mut add = |secret, namespace| {
                     places
-                        .entry((object.meta.namespace.clone(), object.secret()))
+                        .entry((object.meta.namespace.clone(), secret))
                         .or_default()
-                        .insert(placement.namespace);
+                        .insert(namespace);
+                };
+                if let Some(placement) = (Subject { adapter, object: &object }).recorded() {
+                    add(object.secret(), placement.namespace);
+                }
+                let tenants = TenantPlacement::of(&object.meta);
+                if !tenants.namespace.is_empty() {
+                    add(tenants.credentials(&object), tenants.namespace);
                 }
             }
         }

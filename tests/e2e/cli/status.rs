@@ -202,6 +202,23 @@ async fn an_orphan_whose_secret_no_cluster_names_is_found_when_that_is_given() {
 }
 
 #[tokio::test]
+async fn status_and_the_metric_search_where_only_tenants_have_load_balancers() {
+    let lab = Lab::new("apart").await;
+    tenant_balancer(&lab, "hosted", "web", "192.0.2.42").await;
+    tenant_balancer(&lab, "gone", "shop", "192.0.2.43").await;
+    let placement = json!({"namespace": lab.ns, "secret": {"namespace": lab.ns, "name": "infra"}});
+    let mut hosted = on_secret(kubevirt_cluster(lab.ns, "hosted"), "unused");
+    hosted["metadata"]["annotations"] =
+        json!({capk::MANAGED_BY: "kamaji", "infralb.io/tenant-placement": placement.to_string()});
+    lab.management.owned(hosted, "KamajiControlPlane").await;
+    let expected =
+        ["apart/hosted infralb Broken", "apart/gone none Orphan", "apart/hosted kamaji Unchecked"];
+    assert_eq!(rows(local(&lab, "status -o json")).await.1, expected);
+    let controller = lab.start("controller --resync 200ms").await;
+    until("the orphan is counted", async || controller.metric("infralb_orphans").await == 1).await;
+}
+
+#[tokio::test]
 async fn as_a_kubectl_plugin_it_follows_the_context_and_its_namespace() {
     let (lab, files) = (Lab::new("plugin").await, Scratch::default());
     tenant_balancer(&lab, "gone", "web", "192.0.2.46").await;
