@@ -5,10 +5,8 @@ use std::{process::Command, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use serde_json::json;
 use testbed::{
-    ControlPlane, Net, Process, Scratch, Setup, StandIn, crds,
-    fixtures::{kubevirt_cluster, text},
-    real::enter_network,
-    tool, until,
+    ControlPlane, Net, Process, Scratch, Setup, StandIn, crds, fixtures::kubevirt_cluster,
+    real::enter_network, tool, until,
 };
 
 use crate::{lab::*, tenancy::*};
@@ -82,15 +80,12 @@ async fn the_published_endpoints_carry_traffic() {
     for policy in ["Cluster", "Local"] {
         tenant.ready_pods("web", &["vm-4", "vm-5"]).await;
         tenant.service("web", json!({"externalTrafficPolicy": policy, "ports": [{"port": 80, "nodePort": 30836}]})).await;
-        let service = tenant.cause("web", "Available").await;
-        client
-            .reaches(
-                &format!("{}:80", text(&service, "/status/loadBalancer/ingress/0/ip")),
-                "worker:30836",
-            )
-            .await;
+        let address = format!("{}:80", shown_ip(&tenant.cause("web", "Available").await));
+        client.reaches(&address, "worker:30836").await;
         tenant.kube.delete(&at("web")).await;
         tenant.kube.vanishes(&at("web")).await;
+        // The next Service gets the same address, and must not answer by this one's rules.
+        until("kube-proxy has dropped it", async || client.ask(&address).is_err()).await;
     }
     a_drain_loses_no_request(&lab, &tenant, &client).await;
 }
