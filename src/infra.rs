@@ -11,6 +11,7 @@ mod cluster;
 mod contest;
 mod describe;
 mod failure;
+mod gateway;
 mod guard;
 mod namespace;
 mod observed;

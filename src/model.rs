@@ -4,6 +4,7 @@ mod balancer;
 mod error;
 mod finding;
 pub mod flag;
+mod gateway;
 pub mod name;
 mod request;
 mod spec;
@@ -19,9 +20,10 @@ pub use balancer::{
 };
 pub use error::{Error, Reason, Result, Violation};
 pub use finding::{Finding, FindingReason, Severity, Stage};
+pub use gateway::{Binding, GatewayRef, Phase};
 pub use request::{
-    Create, Delete, DeleteOutcome, Deleted, Ensure, EnsureOutcome, Ensured, Get, Imposed, List,
-    OwnerFilter, Page, Permission, Prune, Pruned, ServiceMatch, View, Watch,
+    CheckCredentials, Create, Delete, DeleteOutcome, Deleted, Ensure, EnsureOutcome, Ensured, Get,
+    Imposed, List, OwnerFilter, Page, Permission, Prune, Pruned, ServiceMatch, View, Watch,
 };
 pub use spec::{
     DEFAULT_AFFINITY_SECONDS, IpFamily, IpFamilyPolicy, MACHINE_NAMESPACE, Port, Protocol,

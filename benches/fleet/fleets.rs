@@ -6,13 +6,14 @@ use serde_json::json;
 use testbed::{Daemon, StandIn, path};
 
 use crate::{
+    gateway,
     measure::{Watch, connections, each, memory, tally, timed},
     rig::{self, Rig},
 };
 
 pub const HEADER: &str = "| Fleet | All ready | Bare writes | Ratio | MiB idle | MiB settled (peak) | \
-    Connections, peak / settled | Streams on each server | Requests in a minute | Writes on restart |\n\
-    | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- |";
+    Connections, peak / settled | Watches on the infra cluster | Streams on each server | Requests in a minute | Writes on restart |\n\
+    | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- |";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Layout {
@@ -23,6 +24,8 @@ enum Layout {
     OwnTokens,
     /// One namespace, with two servers, TLS, authentication and a lease.
     AsDeployed,
+    /// One namespace, behind one Gateway.
+    BehindGateway,
 }
 
 #[derive(Clone, Copy)]
@@ -42,7 +45,7 @@ struct Running {
     all_ready: Duration,
 }
 
-pub const FLEETS: [Fleet; 7] = [
+pub const FLEETS: [Fleet; 9] = [
     Fleet { name: "500", count: 500, layout: Layout::OneNamespace, rounds: 1 },
     Fleet { name: "1000", count: 1_000, layout: Layout::OneNamespace, rounds: 3 },
     Fleet { name: "5000", count: 5_000, layout: Layout::OneNamespace, rounds: 1 },
@@ -50,6 +53,8 @@ pub const FLEETS: [Fleet; 7] = [
     Fleet { name: "5000-spread", count: 5_000, layout: Layout::Spread, rounds: 1 },
     Fleet { name: "500-tokens", count: 500, layout: Layout::OwnTokens, rounds: 1 },
     Fleet { name: "1000-deployed", count: 1_000, layout: Layout::AsDeployed, rounds: 1 },
+    Fleet { name: "1000-gateway", count: 1_000, layout: Layout::BehindGateway, rounds: 3 },
+    Fleet { name: "1-gateway", count: 1, layout: Layout::BehindGateway, rounds: 1 },
 ];
 
 impl Fleet {
@@ -58,7 +63,7 @@ impl Fleet {
         let (mut ours, mut bare, mut round) = (Duration::MAX, Duration::MAX, 0);
         let Running { mut daemons, rig, idle, .. } = loop {
             bare = bare.min(self.bare_writes(&self.prepare().await).await);
-            let running = self.start().await;
+            let running = Box::pin(self.start()).await;
             ours = ours.min(running.all_ready);
             round += 1;
             if round == self.rounds {
@@ -75,11 +80,15 @@ impl Fleet {
             daemons[..daemons.len() - 1].iter().map(|server| server.metric("infralb_streams"));
         let streams = futures::future::join_all(streams).await;
 
+        let mut watches = rig.infra.plane.requests("infralb");
+        watches.retain(|request| request.starts_with("watch "));
+        let watches = watches.len();
+
         let restart = rig.requests_during(self.restart(&mut daemons)).await;
         let is_write =
             |request: &String| !["get ", "list "].iter().any(|read| request.starts_with(read));
         println!(
-            "| {} | {ours:.1?} | {bare:.1?} | {:.2}× | {idle} | {now} ({peak}) | {busy} / {quiet} | {streams:?} | {minute} | {} |",
+            "| {} | {ours:.1?} | {bare:.1?} | {:.2}× | {idle} | {now} ({peak}) | {busy} / {quiet} | {watches} | {streams:?} | {minute} | {} |",
             self.name,
             ours.div_duration_f64(bare),
             tally(restart.into_iter().filter(is_write)),
@@ -89,7 +98,9 @@ impl Fleet {
     /// Starts the controller on a fresh fleet, and returns once every cluster is ready.
     async fn start(self) -> Running {
         let (rig, deployed) = (self.prepare().await, self.layout == Layout::AsDeployed);
-        let _stand_in = StandIn::start(rig.infra.bare.clone());
+        let is_behind_gateway = self.layout == Layout::BehindGateway;
+        let _allocator = (!is_behind_gateway).then(|| StandIn::start(rig.infra.bare.clone()));
+        let _gateway = is_behind_gateway.then(|| gateway::stand_in(rig.infra.bare.clone()));
         let mut daemons = vec![rig.server(deployed).await];
         if deployed {
             daemons.push(rig.server(true).await);
@@ -116,12 +127,16 @@ impl Fleet {
     /// Fresh API servers with the fleet's objects, which nothing has acted on.
     async fn prepare(self) -> Rig {
         let rig = Rig::start().await;
+        if self.layout == Layout::BehindGateway {
+            gateway::install(&rig.infra.plane.kube()).await;
+        }
         each(0..self.count, async |index| {
             let (namespace, name) = self.names(index);
             match self.layout {
                 Layout::Spread => rig.home(&namespace, None).await,
                 Layout::OwnTokens => rig.home(&namespace, Some(&rig.infra.config().await)).await,
                 Layout::OneNamespace | Layout::AsDeployed => {}
+                Layout::BehindGateway => return gateway::cluster(&rig, &namespace, &name).await,
             }
             rig.cluster(&namespace, &name).await;
         })
@@ -129,7 +144,8 @@ impl Fleet {
         rig
     }
 
-    /// The finalizer, any namespace, the Service, its address, the endpoint and the status.
+    /// The finalizer, any namespace, the Service, its address or its route and that one's
+    /// acceptance, the endpoint and the status.
     async fn bare_writes(self, rig: &Rig) -> Duration {
         let (management, infra) = (&rig.management.bare, &rig.infra.bare);
         let conditions = ["Ready", "LoadBalancerAvailable"].map(|kind| {
@@ -145,8 +161,12 @@ impl Fleet {
             if self.is_spread() {
                 infra.namespace(&namespace).await;
             }
-            infra.post(&path("services", &namespace, ""), rig::service(&name)).await;
-            rig::assign(infra, &path("services", &namespace, &name), "198.18.0.1").await;
+            if self.layout == Layout::BehindGateway {
+                gateway::bare_writes(infra, &namespace, &name).await;
+            } else {
+                infra.post(&path("services", &namespace, ""), rig::service(&name)).await;
+                rig::assign(infra, &path("services", &namespace, &name), "198.18.0.1").await;
+            }
             management
                 .patch(
                     &object,

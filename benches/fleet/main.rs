@@ -6,6 +6,7 @@ mod addresses;
 mod caller;
 mod calls;
 mod fleets;
+mod gateway;
 mod measure;
 mod rig;
 mod tenants;

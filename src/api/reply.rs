@@ -50,6 +50,7 @@ impl From<LoadBalancer> for v1::LoadBalancer {
             source_ranges: balancer.source_ranges,
             ingresses: all(balancer.ingresses.into()),
             cluster_labels: balancer.cluster_labels,
+            gateway: balancer.gateway.map(|gateway| gateway.to_string()).unwrap_or_default(),
         }
     }
 }
@@ -79,6 +80,7 @@ impl From<Permission> for v1::Permission {
             cluster_wide: permission.cluster_wide,
             severity: permission.severity.into(),
             loses: permission.loses.into(),
+            namespace: permission.namespace.unwrap_or_default(),
         }
     }
 }

@@ -6,8 +6,9 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::{check::Check, v1};
 use crate::model::{
-    Address, Create, CreateToken, Delete, Endpoint, Ensure, Error, Get, Imposed, List, Owner,
-    OwnerFilter, Place, Prune, Result, SecretRef, ServiceMatch, Target, Version, View, Watch, name,
+    Address, CheckCredentials, Create, CreateToken, Delete, Endpoint, Ensure, Error, Get, Imposed,
+    List, Owner, OwnerFilter, Place, Prune, Result, SecretRef, ServiceMatch, Target, Version, View,
+    Watch, name,
 };
 
 /// The longest `wait` that a request may ask for.
@@ -146,6 +147,7 @@ impl TryFrom<v1::EnsureLoadBalancerRequest> for Ensure {
             };
         let ensure = Self {
             imposed: Imposed::default(),
+            binding: None,
             target: check.target(request.r#ref),
             spec: check.spec(request.spec.unwrap_or_default()),
             wait: check.wait(request.wait),
@@ -256,13 +258,18 @@ impl TryFrom<v1::WatchLoadBalancerRequest> for Watch {
     }
 }
 
-impl TryFrom<v1::CheckCredentialsRequest> for Target {
+impl TryFrom<v1::CheckCredentialsRequest> for CheckCredentials {
     type Error = Error;
 
     fn try_from(request: v1::CheckCredentialsRequest) -> Result<Self> {
         let mut target = request.r#ref.unwrap_or_default();
         target.name = "any".into();
-        checked_target(Some(target))
+        let mut check = Check::default();
+        let checked = Self {
+            target: check.target(Some(target)),
+            gateway: check.gateway("gateway", &request.gateway),
+        };
+        check.finish(checked)
     }
 }
 

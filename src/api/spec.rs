@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use super::{check::Check, v1};
 use crate::model::{
-    IpFamilyPolicy, KEY_PREFIX, Labels, Port, Protocol, ServiceType, Spec, VmBackends, name,
-    text::quote,
+    GatewayRef, IpFamily, IpFamilyPolicy, KEY_PREFIX, Labels, Port, Protocol, ServiceType, Spec,
+    VmBackends, name, text::quote,
 };
 
 /// More than Kubernetes' default range of node ports holds.
@@ -66,6 +66,12 @@ impl Check {
             allocate_node_ports: spec.allocate_node_ports,
             advertise_host: self.optional("spec.advertise_host", spec.advertise_host, name::HOST),
             vm_backends,
+            gateway: self.gateway("spec.gateway", &spec.gateway),
+            gateway_host_prefix: self.optional(
+                "spec.gateway_host_prefix",
+                spec.gateway_host_prefix,
+                name::OBJECT_NAME,
+            ),
         };
         if spec.ip_families.len() > 1 && spec.ip_family_policy == Some(IpFamilyPolicy::SingleStack)
         {
@@ -75,8 +81,43 @@ impl Check {
             self.bad("spec.client_ip_affinity_seconds", "needs client_ip_affinity");
         }
         self.keys(&spec);
-        self.fits_type(&spec);
+        if spec.gateway.is_some() {
+            self.fits_gateway(&spec);
+        } else {
+            self.fits_type(&spec);
+        }
         spec
+    }
+
+    pub fn gateway(&mut self, field: &str, text: &str) -> Option<GatewayRef> {
+        if text.is_empty() { None } else { self.parsed(field, text, GatewayRef::EXPECTED) }
+    }
+
+    fn fits_gateway(&mut self, spec: &Spec) {
+        const NO_ADDRESS: &str = "the Service has no address or node port of its own there";
+        const PROXIED: &str = "the Service sees the gateway in place of its clients";
+        let has_other_type = spec.service_type.is_some_and(|asked| asked != ServiceType::ClusterIP);
+        let advertises_ip = spec.advertise_host.as_deref().and_then(IpFamily::of).is_some();
+        let mut refuse = |field: &str, is_set: bool, why: &str| {
+            if is_set {
+                self.bad(field, format!("cannot go with a gateway, since {why}"));
+            }
+        };
+        refuse("spec.type", has_other_type, "the Service has type ClusterIP there");
+        refuse("spec.load_balancer_class", spec.class.is_some(), NO_ADDRESS);
+        refuse("spec.load_balancer_ip", spec.load_balancer_ip.is_some(), NO_ADDRESS);
+        refuse("spec.allocate_node_ports", spec.allocate_node_ports == Some(true), NO_ADDRESS);
+        refuse("spec.source_ranges", !spec.source_ranges.is_empty(), PROXIED);
+        refuse("spec.external_traffic_policy", spec.traffic_policy.is_some(), PROXIED);
+        refuse("spec.client_ip_affinity", spec.client_ip_affinity, PROXIED);
+        refuse("spec.advertise_host", advertises_ip, "it is an IP, and a gateway routes by name");
+        for (i, port) in spec.ports.iter().enumerate() {
+            let why = format!("it is {}, and a TLSRoute carries only TCP", port.protocol);
+            refuse(&format!("spec.ports[{i}].protocol"), port.protocol != Protocol::Tcp, &why);
+            refuse(&format!("spec.ports[{i}].node_port"), port.node.is_some(), NO_ADDRESS);
+        }
+        // A Gateway has no more listeners than that.
+        refuse("spec.ports", spec.ports.len() > 64, "it has more than 64 ports");
     }
 
     fn keys(&mut self, spec: &Spec) {

@@ -3,11 +3,11 @@
 use super::{
     Adapter, CLUSTER_NAME, InfraCluster, KUBEVIRT, Placement, cluster_name,
     infra_cluster::Template,
-    options::{BACKEND_INTERFACE, Options},
+    options::{BACKEND_INTERFACE, GATEWAY, Options},
 };
 use crate::{
     api::v1,
-    model::{Address, AddressKind, IpFamily, Labels, ServiceType, labels},
+    model::{Address, AddressKind, GatewayRef, IpFamily, Labels, ServiceType, labels, text::quote},
 };
 
 const API_SERVER_PORT: u16 = 6443;
@@ -105,7 +105,11 @@ impl<'a> Subject<'a> {
         match self.object.endpoint() {
             Some(endpoint) => known.filter(|known| known.endpoint.is(&endpoint)),
             None if known.is_none() && balancer.state() == v1::State::Ready => {
-                balancer.known_addresses().next()
+                // A server that does not know gateways would offer the cluster IP.
+                let needs_route = self.gateway().is_some();
+                balancer
+                    .known_addresses()
+                    .find(|address| !needs_route || address.kind == AddressKind::Gateway)
             }
             None => known,
         }
@@ -117,6 +121,12 @@ impl<'a> Subject<'a> {
             return Some(format!(
                 "it would look for the Service {}/{}, not {}/{}",
                 usual.namespace, usual.name, placement.namespace, placement.service
+            ));
+        }
+        if let Some(gateway) = self.gateway() {
+            return Some(format!(
+                "it would leave the TLSRoutes on the Gateway {} without a manager. Move the cluster out from behind that first",
+                quote(gateway)
             ));
         }
         if !placement.existing && self.backend_interface().is_some() {
@@ -138,6 +148,16 @@ impl<'a> Subject<'a> {
         (self.adapter.rewrites_endpoint && !is_upstreams_choice).then(|| {
             format!("it would replace the endpoint {endpoint} with the Service's own IP and port {API_SERVER_PORT}")
         })
+    }
+
+    /// The Gateway that the control plane is to be behind, as its option spells it.
+    fn gateway(self) -> Option<&'a str> {
+        self.object.meta.annotation(GATEWAY).map(str::trim).filter(|name| !name.is_empty())
+    }
+
+    /// The same as the API spells it, unless the option has a mistake.
+    pub fn valid_gateway(self) -> Option<String> {
+        Some(self.gateway()?.parse::<GatewayRef>().ok()?.to_string())
     }
 
     /// Set where the VMs are reached on a network other than the pods'. Virtink has no VMIs.
@@ -181,7 +201,12 @@ impl<'a> Intent<'a> {
     /// The error names everything that is wrong.
     pub fn new(subject: Subject<'a>, control_plane_kind: &'a str) -> Result<Self, String> {
         match (Options::of(&subject.object.meta), subject.object.template(subject.adapter)) {
-            (Ok(mut options), Ok(template)) => {
+            (Ok(mut options), Ok(mut template)) => {
+                if subject.gateway().is_some() {
+                    template.service_type = ServiceType::ClusterIP;
+                    options.spec.gateway_host_prefix =
+                        subject.cluster_name().unwrap_or_default().into();
+                }
                 // An endpoint that a user has rewritten is theirs from then on.
                 if let (Some(placement), Some(endpoint)) =
                     (&mut options.placement, subject.object.endpoint())

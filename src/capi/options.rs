@@ -9,13 +9,14 @@ use crate::{
     api::{parse_port, v1},
     k8s::Meta,
     model::{
-        IpFamily, IpFamilyPolicy, KEY_PREFIX, TrafficPolicy,
+        GatewayRef, IpFamily, IpFamilyPolicy, KEY_PREFIX, TrafficPolicy,
         name::{self, Rule},
         text::quote,
     },
 };
 
 pub const EXISTING_SERVICE: &str = "infralb.io/existing-service";
+pub const GATEWAY: &str = "infralb.io/gateway";
 pub const HAND_BACK: &str = "infralb.io/hand-back";
 pub const DRY_RUN: &str = "infralb.io/dry-run";
 pub const ABANDON: &str = "infralb.io/abandon";
@@ -108,6 +109,9 @@ impl Options {
             }
             "infralb.io/port" => self.port = Some(parsed(value, "a port from 1 to 65535")?),
             "infralb.io/advertise-host" => spec.advertise_host = following(value, name::HOST)?,
+            GATEWAY => {
+                spec.gateway = parsed::<GatewayRef>(value, GatewayRef::EXPECTED)?.to_string();
+            }
             "infralb.io/load-balancer-class" => {
                 spec.load_balancer_class = following(value, name::KEY)?;
             }
@@ -140,7 +144,8 @@ impl Options {
     }
 }
 
-const VALUED: [&str; 12] = [
+const VALUED: [&str; 13] = [
+    "gateway",
     "existing-service",
     "port",
     "extra-ports",

@@ -109,9 +109,15 @@ pub fn suspects(subject: Subject, balancer: &v1::LoadBalancer) -> Vec<String> {
         {
             suspects.push(format!("the management cluster has a route to {}, which is a cluster IP of the infra cluster", published.endpoint.host));
         }
-        (Some(published), _) if published.kind == AddressKind::Advertised => {
+        (Some(published), _) if published.kind.is_name() && balancer.gateway.is_empty() => {
             suspects
                 .push(format!("{}, from advertise-host, leads to the Service", published.endpoint));
+        }
+        (Some(published), _) if !balancer.gateway.is_empty() => {
+            suspects.push(format!(
+                "DNS leads {} to the Gateway {}",
+                published.endpoint.host, balancer.gateway
+            ));
         }
         (None, Some(endpoint)) => {
             suspects.push(format!("your own endpoint, {endpoint}, leads to the Service"));

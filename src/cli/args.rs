@@ -161,6 +161,9 @@ pub struct Spec {
     /// A name or address to report as the endpoint's host
     #[arg(long, env = "INFRALB_ADVERTISE_HOST", value_name = "HOST")]
     advertise_host: Option<String>,
+    /// Put it behind this Gateway of the infra cluster, by name and with no address of its own
+    #[arg(long, env = "INFRALB_GATEWAY", value_name = "NAMESPACE/NAME")]
+    gateway: Option<String>,
 }
 
 fn wait(text: &str) -> Result<Duration, String> {
@@ -225,6 +228,7 @@ impl TryFrom<Spec> for v1::LoadBalancerSpec {
             ip_families: spec.ip_families.into_iter().map(Into::into).collect(),
             client_ip_affinity: spec.client_ip_affinity,
             advertise_host: spec.advertise_host.unwrap_or_default(),
+            gateway: spec.gateway.unwrap_or_default(),
             ip_family_policy: spec.ip_family_policy.map_or(0, Into::into),
             client_ip_affinity_seconds: spec.client_ip_affinity_seconds.unwrap_or_default(),
             allocate_node_ports: spec.allocate_node_ports,

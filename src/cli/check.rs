@@ -57,7 +57,7 @@ struct Checker {
     client: Client,
     is_local: bool,
     /// Clusters that share their credentials and their infra namespace share one call.
-    tried: Mutex<HashMap<v1::LoadBalancerRef, Arc<OnceCell<Tried>>>>,
+    tried: Mutex<HashMap<v1::CheckCredentialsRequest, Arc<OnceCell<Tried>>>>,
 }
 
 pub async fn run(args: Check, invocation: &Invocation) -> anyhow::Result<Exit> {
@@ -111,8 +111,10 @@ impl Checker {
             placement.iter().map(|place| (member.secret(), place.namespace.clone()));
         let mut places: Vec<_> = control_plane.chain(tenants.clone()).collect();
         places.dedup();
+        // The first place is the control plane's, which alone can be behind a gateway.
+        let mut gateway = if placement.is_ok() { subject.valid_gateway() } else { None };
         for (secret, namespace) in places {
-            match self.access(member, secret, namespace).await {
+            match self.access(member, secret, namespace, gateway.take().unwrap_or_default()).await {
                 Ok(access) => row.credentials.extend(access),
                 Err(error) => {
                     ensure!(
@@ -150,6 +152,7 @@ impl Checker {
         member: Member<'_>,
         secret: Option<v1::SecretRef>,
         namespace: String,
+        gateway: String,
     ) -> Result<Option<Access>, CallError> {
         if secret.is_none() && self.is_local {
             return Ok(None);
@@ -162,8 +165,8 @@ impl Checker {
             namespace,
             kubeconfig_secret: secret.clone(),
         };
-        let cell = self.tried.lock().entry(target.clone()).or_default().clone();
-        let request = v1::CheckCredentialsRequest { r#ref: Some(target) };
+        let request = v1::CheckCredentialsRequest { r#ref: Some(target), gateway };
+        let cell = self.tried.lock().entry(request.clone()).or_default().clone();
         let reply = cell.get_or_init(|| self.client.check_credentials(request)).await;
         Ok(Some(Access::new(secret.as_ref(), reply.clone()?)))
     }

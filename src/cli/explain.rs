@@ -9,7 +9,7 @@ use super::{
     choose::cluster_of,
     output::{BAD, DIM, GOOD, WARN},
 };
-use crate::api::v1;
+use crate::{api::v1, capi::Subject};
 
 pub async fn run(args: Named) -> anyhow::Result<Exit> {
     let connection = &args.common.connection;
@@ -17,8 +17,12 @@ pub async fn run(args: Named) -> anyhow::Result<Exit> {
     let target = &chosen.target;
     let client = connection.client(target.kubeconfig_secret.as_ref()).await?;
     // A Get can be answered from a watch, which stays open after its credentials are revoked.
+    let gateway = chosen.subject().and_then(Subject::valid_gateway).unwrap_or_default();
     let (credentials, reply) = tokio::join!(
-        client.check_credentials(v1::CheckCredentialsRequest { r#ref: Some(target.clone()) }),
+        client.check_credentials(v1::CheckCredentialsRequest {
+            r#ref: Some(target.clone()),
+            gateway
+        }),
         client.get(v1::GetEndpointRequest { explain: true, ..chosen.get() }),
     );
     let reply = reply.map(|reply| reply.load_balancer.unwrap_or_default());
@@ -33,7 +37,7 @@ pub async fn run(args: Named) -> anyhow::Result<Exit> {
         let cluster = cluster_of(connection.management().await?, subject).await;
         chain.add_probe(subject, &cluster, reply.as_ref().ok());
     }
-    let links = chain.links;
+    let links = chain.into_links();
     connection.output.show(&links, || draw(&links))?;
     let is_broken = links.iter().any(|link| link.status == Mark::Broken);
     Ok(if is_broken { Exit::NotWorking } else { Exit::Done })

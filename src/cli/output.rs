@@ -124,7 +124,7 @@ pub fn table(balancers: &[v1::LoadBalancer]) -> String {
             balancer.r#ref.as_ref().map(|target| target.name.clone()).unwrap_or_default(),
             owner(balancer),
             service(balancer),
-            service_type(balancer).into(),
+            if balancer.gateway.is_empty() { service_type(balancer) } else { "Gateway" }.into(),
             state(balancer).into(),
             endpoint(balancer),
             balancer.findings.first().map(|finding| finding.reason.clone()).unwrap_or_default(),

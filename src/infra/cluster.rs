@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock, Weak},
 };
 
 use k8s_openapi::jiff::Timestamp;
@@ -13,6 +13,7 @@ use super::{
     contest::Contests,
     describe::{self, Surroundings},
     failure::Attempt,
+    gateway,
     observed::{CLUSTER_NAME, Event, Node, POD, Pod, SERVICE_NAME, Slice, VMI, Vmi, cluster_key},
     service::Service,
 };
@@ -60,6 +61,7 @@ pub struct Cluster {
     /// This cluster's share of the calls in flight.
     pub calls: Arc<Semaphore>,
     pub contests: Mutex<Contests>,
+    gateways: OnceLock<Box<gateway::Caches>>,
     landmark: Arc<Landmark>,
     writers: Mutex<HashMap<Key, Weak<tokio::sync::Mutex<()>>>>,
 }
@@ -129,9 +131,19 @@ impl Cluster {
             backend_signals: backends,
             calls: Arc::new(Semaphore::new(max_calls)),
             contests: Mutex::default(),
+            gateways: OnceLock::new(),
             landmark,
             writers: Mutex::default(),
         }
+    }
+
+    pub fn gateways(&self) -> &gateway::Caches {
+        self.gateways.get_or_init(|| Box::new(gateway::Caches::new(&self.api, &self.signals)))
+    }
+
+    /// `None` unless a load balancer here has used a gateway.
+    pub fn gateways_in_use(&self) -> Option<&gateway::Caches> {
+        self.gateways.get().map(Box::as_ref)
     }
 
     pub fn attempt<'a>(
@@ -244,7 +256,9 @@ impl Cluster {
             let nodes = self.nodes.live("").map(|cache| cache.under(&Key::default()));
             seen.nodes = nodes.ok_or(Failure::Unreachable(String::new()));
         }
-        describe::describe(service, &seen, None)
+        let mut balancer = describe::describe(service, &seen, None);
+        gateway::describe_cached(self, service, &mut balancer);
+        balancer
     }
 
     /// The caller's own ID while that still fits, so that callers have nothing new to store.
@@ -307,6 +321,9 @@ impl Cluster {
         self.vmis.sweep();
         self.slices.sweep();
         self.pods.sweep();
+        if let Some(gateways) = self.gateways_in_use() {
+            gateways.sweep();
+        }
     }
 }
 

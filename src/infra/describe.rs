@@ -63,6 +63,7 @@ pub fn absent(target: &Target, place: &Place, as_of: u64) -> LoadBalancer {
         infra_id: None,
         source_ranges: Vec::new(),
         ingresses: Box::default(),
+        gateway: None,
         cluster_labels: Labels::new(),
     }
 }
@@ -108,13 +109,14 @@ pub fn describe(
             service: service.meta.resource_version.0,
             events: newest(&seen.events),
             nodes: newest(&seen.nodes),
-            slices: 0,
             incarnation: Some(service.incarnation()),
+            ..Version::default()
         },
         published: published.cloned(),
         infra_id: None,
         source_ranges: service.spec.load_balancer_source_ranges.clone(),
         ingresses: service.ingress.clone(),
+        gateway: service.binding().map(|binding| binding.gateway),
         cluster_labels: Labels::new(),
     }
 }
@@ -160,9 +162,13 @@ fn addresses(service: &Service, nodes: &[Arc<Node>], published: Option<&Address>
     ingress.sort_by_key(|host| rank(service, host));
     let cluster_ips = spec.cluster_ips.iter().map(String::as_str).filter(|ip| *ip != "None");
 
+    let routed = service.gateway_host();
+    let advertised = if routed.is_some() { None } else { service.meta.annotation(ADVERTISE_HOST) };
+
     let mut addresses = Vec::new();
     for (kind, hosts) in [
-        (AddressKind::Advertised, Vec::from_iter(service.meta.annotation(ADVERTISE_HOST))),
+        (AddressKind::Gateway, Vec::from_iter(routed.as_deref())),
+        (AddressKind::Advertised, Vec::from_iter(advertised)),
         (AddressKind::Ingress, ingress),
         (AddressKind::Node, node_hosts(service, nodes, published)),
         (AddressKind::ClusterIP, cluster_ips.collect()),
@@ -267,6 +273,9 @@ fn address_changed(
         }
         AddressKind::ClusterIP => {
             "Delete the Service that holds that cluster IP, then this one, so that it is made again."
+        }
+        AddressKind::Gateway => {
+            "Put it behind its gateway again, with the published name and port."
         }
         AddressKind::Advertised => {
             "Restore advertise-host and the port, or forward the published port to the new one."

@@ -42,8 +42,10 @@ impl<'a> Guard<'a> {
                 }
             }
             _ if adopts => {}
+            // The gateway takes over the name that clients use.
+            _ if request.spec.gateway.is_some() => guard.hosts.clear(),
             // A name can point to any of them.
-            (Some(published), _) if published.kind == AddressKind::Advertised => {}
+            (Some(published), _) if published.kind.is_name() => {}
             (None, Some(_)) => {}
             _ => guard.hosts.clear(),
         }

@@ -8,7 +8,7 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::json;
 
 use super::{
-    Session,
+    Session, gateway,
     observed::SERVICE_NAME,
     service::{MANAGED_BY, MANAGER, OWNER},
 };
@@ -40,6 +40,9 @@ fn is_incidental(resource: &str, object: &Meta, place: &Place, mode: Mode) -> bo
         "services" => mode == Mode::DryRun && object.name == place.service,
         "endpoints" => object.name == place.service,
         "endpointslices.discovery.k8s.io" => object.label(SERVICE_NAME) == Some(&place.service),
+        "tlsroutes.gateway.networking.k8s.io" => {
+            mode == Mode::DryRun && object.label(gateway::SERVICE) == Some(&place.service)
+        }
         _ => false,
     }
 }

@@ -18,12 +18,12 @@ use super::{
     published,
     recovery::{self, Holder, Loss},
     render::{Keys, Patch, difference, render},
-    service::{MetaKey, OWNER, RECOVERY, Service},
+    service::{GATEWAY, MetaKey, OWNER, RECOVERY, Service},
     undo,
 };
 use crate::model::{
-    Address, AddressKind, Endpoint, Ensure, Error, IpFamily, IpFamilyPolicy, Place, Reason, Result,
-    ServiceType,
+    Address, AddressKind, Endpoint, Ensure, Error, IpFamily, IpFamilyPolicy, Phase, Place, Reason,
+    Result, ServiceType,
 };
 
 /// What a plan may need to know beside the Service.
@@ -133,6 +133,11 @@ pub fn update(request: &Ensure, place: &Place, current: &Service, facts: &Facts)
             next
         }
     };
+    // The rest of the edit waits until the gateway has accepted the routes.
+    if request.binding.as_ref().is_some_and(|binding| binding.phase == Phase::Entering) {
+        next = current.clone();
+        next.store(GATEWAY, request.binding.as_ref());
+    }
     if let Some(address) = lost {
         next = undo::undone(current, facts.now).unwrap_or(next);
         let holder = facts.holder.as_ref();
@@ -260,6 +265,10 @@ fn keeps_published(
     before: Option<&Service>,
     after: &Service,
 ) -> Result<()> {
+    // A gateway's name has been held to the endpoint already.
+    if request.spec.gateway.is_some() {
+        return Ok(());
+    }
     let own_endpoint = request.endpoint_in_use.as_ref().zip(before);
     let own_endpoint =
         own_endpoint.and_then(|(endpoint, before)| published::behind(endpoint, before));

@@ -76,6 +76,14 @@ impl OwnerPolicy<'_> {
         }
     }
 
+    /// Whether the owner may have `host` on a gateway, beside the names of its namespace.
+    pub fn allows_hostname(self, host: &str) -> bool {
+        self.rule.hostnames.iter().any(|pattern| {
+            let pattern = fill(pattern.trim_end_matches('.'), &self.owner.namespace);
+            Wildcard::new_case_insensitive(&pattern).matches(host)
+        })
+    }
+
     pub fn max_load_balancers(self) -> Option<usize> {
         self.rule.max_load_balancers
     }

@@ -7,7 +7,8 @@ use crate::model::{Address, AddressKind, Endpoint, IpFamily, Protocol, ServiceTy
 /// The port that goes with an address of this kind.
 pub fn port_for(kind: AddressKind, service_type: ServiceType, port: &ServicePort) -> Option<u16> {
     match (kind, service_type) {
-        (AddressKind::Node, _) | (AddressKind::Advertised, ServiceType::NodePort) => port.node_port,
+        (AddressKind::Node, _)
+        | (AddressKind::Advertised | AddressKind::Gateway, ServiceType::NodePort) => port.node_port,
         _ => Some(port.port),
     }
 }
@@ -32,19 +33,21 @@ fn obstacle(
 ) -> Option<&'static str> {
     let (spec, endpoint) = (&service.spec, &published.endpoint);
     let family = IpFamily::of(&endpoint.host).filter(|_| published.kind != AddressKind::Advertised);
+    let is_advertised =
+        service.meta.annotation(ADVERTISE_HOST).is_some_and(|host| endpoint.has_host(host));
+    let is_routed = service.gateway_host().is_some_and(|host| endpoint.has_host(&host));
+    let stands_alone = is_advertised && spec.service_type != ServiceType::ClusterIP;
     match published.kind {
+        AddressKind::Gateway if !is_routed && !stands_alone => {
+            Some("without the gateway it needs that name as advertise-host, and type LoadBalancer")
+        }
         AddressKind::Ingress if spec.service_type != ServiceType::LoadBalancer => {
             Some("its type would not be LoadBalancer")
         }
         AddressKind::Node if spec.service_type == ServiceType::ClusterIP => {
             Some("it would have no node ports")
         }
-        AddressKind::Advertised
-            if !service
-                .meta
-                .annotation(ADVERTISE_HOST)
-                .is_some_and(|host| endpoint.has_host(host)) =>
-        {
+        AddressKind::Advertised if !is_advertised && !is_routed => {
             Some("it would not advertise that host")
         }
         _ if !has_port(service, published, protocol) => Some("it would not have that port"),
@@ -95,7 +98,7 @@ pub fn ask_again(service: &mut Service, published: &Address) {
             }
         }
         (AddressKind::Node, ServiceType::NodePort | ServiceType::LoadBalancer)
-        | (AddressKind::Advertised, ServiceType::NodePort) => {
+        | (AddressKind::Advertised | AddressKind::Gateway, ServiceType::NodePort) => {
             if let Some(first) = spec.ports.first_mut() {
                 first.node_port.get_or_insert(published.endpoint.port);
             }

@@ -9,9 +9,9 @@ use super::{
     ports,
     provider::selection::{self, Allocator},
     service::{
-        ADVERTISE_HOST, APPLIED, Affinity, AffinityConfig, Applied, ClientIpConfig, LAST_EDIT,
-        MANAGED_BY, MANAGER, MetaKey, NAME, OWNER, PUBLISHED, RECOVERY, RETIRING_SLICES, Service,
-        UNDONE, VM_BACKENDS,
+        ADVERTISE_HOST, APPLIED, Affinity, AffinityConfig, Applied, ClientIpConfig, GATEWAY,
+        LAST_EDIT, MANAGED_BY, MANAGER, MetaKey, NAME, OWNER, PUBLISHED, RECOVERY, RETIRING_SLICES,
+        Service, UNDONE, VM_BACKENDS,
     },
 };
 use crate::{
@@ -139,6 +139,7 @@ pub fn render(request: &Ensure, keys: &Keys, current: Option<&Service>, kept: &[
     mark(&mut next.meta, request, spec.vm_backends.is_none() && current.has_own_slices());
     next.store(APPLIED, Some(&applied));
     next.store(PUBLISHED, request.published.as_ref());
+    next.store(GATEWAY, request.binding.as_ref());
     next.store(VM_BACKENDS, spec.vm_backends.as_ref());
     next
 }

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::{
     k8s::{Condition, Key, Meta, Record, ResourceVersion},
     model::{
-        Address, Endpoint, Ingress, IpFamily, IpFamilyPolicy, Labels, Owner, Place, Protocol,
-        ServiceMatch, ServiceType, TrafficPolicy, VmBackends, has_all,
+        Address, Binding, Endpoint, Ingress, IpFamily, IpFamilyPolicy, Labels, Owner, Phase, Place,
+        Protocol, ServiceMatch, ServiceType, TrafficPolicy, VmBackends, has_all,
     },
 };
 
@@ -27,6 +27,7 @@ pub const PUBLISHED: &str = "infralb.io/published";
 pub const ADVERTISE_HOST: &str = "infralb.io/advertise-host";
 pub const VM_BACKENDS: &str = "infralb.io/vm-backends";
 pub const RETIRING_SLICES: &str = "infralb.io/retiring-slices";
+pub const GATEWAY: &str = "infralb.io/gateway";
 pub const RECOVERY: &str = "infralb.io/recovery";
 pub const LAST_EDIT: &str = "infralb.io/last-edit";
 pub const UNDONE: &str = "infralb.io/undone";
@@ -227,6 +228,15 @@ impl Service {
 
     pub fn vm_backends(&self) -> Option<VmBackends> {
         self.stored(VM_BACKENDS)
+    }
+
+    pub fn binding(&self) -> Option<Binding> {
+        self.stored(GATEWAY)
+    }
+
+    /// Its name on the gateway that is its way in.
+    pub fn gateway_host(&self) -> Option<String> {
+        self.binding().filter(|binding| binding.phase == Phase::Behind)?.host
     }
 
     /// A value that was damaged by hand counts as unset, and the next Ensure rewrites it.

@@ -8,7 +8,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::{
     ClusterRegistry,
     cluster::{Cluster, Found, Read},
-    describe,
+    describe, gateway,
     recovery::{self, Holder},
     service::{OWNER, Service},
 };
@@ -132,6 +132,9 @@ impl Session {
                 finding.message =
                     HOLDERS.replace_all(&finding.message, "in use by another Service").into();
             }
+        }
+        if let Some(binding) = service.binding() {
+            Box::pin(gateway::describe(self, service, binding, oldest, &mut balancer)).await;
         }
         if let Some(owner) = &balancer.owner {
             balancer.findings.extend(self.registry.policy().of(owner).findings(service));

@@ -123,6 +123,8 @@ pub struct OwnerReference {
     pub api_version: String,
     pub kind: String,
     pub name: String,
+    #[serde(default)]
+    pub uid: String,
 }
 
 impl Meta {

@@ -4,7 +4,9 @@ use std::{fmt, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Finding, InfraId, Labels, Owner, Place, Port, SecretRef, ServiceType, Version};
+use super::{
+    Finding, GatewayRef, InfraId, Labels, Owner, Place, Port, SecretRef, ServiceType, Version,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct LoadBalancer {
@@ -26,6 +28,7 @@ pub struct LoadBalancer {
     pub source_ranges: Vec<String>,
     pub ingresses: Box<[Ingress]>,
     pub cluster_labels: Labels,
+    pub gateway: Option<GatewayRef>,
 }
 
 /// One entry of a Service's `status.loadBalancer.ingress`.
@@ -126,4 +129,12 @@ pub enum AddressKind {
     Ingress,
     Node,
     ClusterIP,
+    Gateway,
+}
+
+impl AddressKind {
+    /// Whether DNS, and not the Service, says where it leads. Such an address can move.
+    pub fn is_name(self) -> bool {
+        matches!(self, Self::Advertised | Self::Gateway)
+    }
 }

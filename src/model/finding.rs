@@ -12,6 +12,10 @@ pub enum FindingReason {
     NoNodes,
     ProviderError,
     NoAddress,
+    GatewayNotFound,
+    GatewayNotReady,
+    RouteNotAccepted,
+    RouteMissing,
     NoBackends,
     BackendsNotReady,
     BackendsInOtherNamespace,
@@ -39,6 +43,7 @@ pub enum Stage {
     Credentials,
     Namespace,
     Service,
+    Route,
     Address,
     Backends,
 }
@@ -72,6 +77,9 @@ impl FindingReason {
             CreatePending => (Severity::Info, Stage::Service),
             PolicyDeferred | Contested => (Severity::Warning, Stage::Service),
             FinalizerPending => (Severity::Error, Stage::Service),
+            GatewayNotFound | GatewayNotReady | RouteNotAccepted | RouteMissing => {
+                (Severity::Error, Stage::Route)
+            }
             ProviderWorking => (Severity::Info, Stage::Address),
             NodeAddressUnstable | CannotInspect => (Severity::Warning, Stage::Address),
             NoProviderResponse | AddressPoolExhausted | NoNodes | ProviderError | NoAddress

@@ -3,8 +3,8 @@
 use std::{hash::Hash, time::Duration};
 
 use super::{
-    Address, CreateToken, Endpoint, Finding, InfraId, Labels, LoadBalancer, Owner, Place,
-    SecretRef, Severity, Spec, Target, Version,
+    Address, Binding, CreateToken, Endpoint, Finding, GatewayRef, InfraId, Labels, LoadBalancer,
+    Owner, Place, SecretRef, Severity, Spec, Target, Version,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -13,6 +13,8 @@ pub struct Ensure {
     pub spec: Spec,
     /// Filled in by the server, not by the caller.
     pub imposed: Imposed,
+    /// Also the server's: set while the Service is to have routes, or still has some.
+    pub binding: Option<Binding>,
     pub wait: Duration,
     /// Set when the caller asks to take over a Service without an owner.
     pub adopt: Option<ServiceMatch>,
@@ -51,6 +53,12 @@ pub struct Watch {
     pub backends: bool,
 }
 
+#[derive(Debug)]
+pub struct CheckCredentials {
+    pub target: Target,
+    pub gateway: Option<GatewayRef>,
+}
+
 /// Something that infralb can use on an infra cluster.
 #[derive(Clone, Debug)]
 pub struct Permission {
@@ -60,6 +68,8 @@ pub struct Permission {
     pub cluster_wide: bool,
     pub severity: Severity,
     pub loses: &'static str,
+    /// Set where that is not the load balancer's.
+    pub namespace: Option<String>,
 }
 
 /// Whether an Ensure may make a missing Service.

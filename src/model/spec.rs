@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 
-use super::Labels;
+use super::{GatewayRef, Labels};
 
 /// How long Kubernetes keeps a client with its backend, unless it is told.
 pub const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
@@ -34,6 +34,8 @@ pub struct Spec {
     pub allocate_node_ports: Option<bool>,
     pub advertise_host: Option<String>,
     pub vm_backends: Option<VmBackends>,
+    pub gateway: Option<GatewayRef>,
+    pub gateway_host_prefix: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

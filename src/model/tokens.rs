@@ -12,6 +12,8 @@ pub struct Version {
     pub events: u64,
     pub nodes: u64,
     pub slices: u64,
+    pub routes: u64,
+    pub gateway: u64,
     /// The start of the Service's UID, which tells it from an earlier one of its name.
     pub incarnation: Option<u32>,
 }
@@ -25,6 +27,8 @@ impl Version {
             events: newest(|version| version.events),
             nodes: newest(|version| version.nodes),
             slices: newest(|version| version.slices),
+            routes: newest(|version| version.routes),
+            gateway: newest(|version| version.gateway),
             incarnation: None,
         }
     }
@@ -33,7 +37,13 @@ impl Version {
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}.{}.{}.", self.service, self.events, self.nodes, self.slices)?;
-        self.incarnation.map_or(Ok(()), |incarnation| write!(f, "{incarnation}"))
+        if let Some(incarnation) = self.incarnation {
+            write!(f, "{incarnation}")?;
+        }
+        if self.routes != 0 || self.gateway != 0 {
+            write!(f, ".{}.{}", self.routes, self.gateway)?;
+        }
+        Ok(())
     }
 }
 
@@ -52,6 +62,8 @@ impl FromStr for Version {
                 "" => None,
                 digits => Some(digits.parse()?),
             },
+            routes: parts.next().map_or(Ok(0), str::parse)?,
+            gateway: parts.next().map_or(Ok(0), str::parse)?,
         })
     }
 }
@@ -145,6 +157,8 @@ mod tests {
         assert_eq!([seen[0].to_string(), seen[1].to_string()], ["9.2.0.3.77", "4.8.1.0."]);
         assert_eq!(Version::newest(&seen).to_string(), "9.8.1.3.");
         assert!("9".parse::<Version>().is_err());
+        let behind_gateway = ["9.0.0.3.77.5.0", "4.8.1.0..2.6"].map(|text| text.parse().unwrap());
+        assert_eq!(Version::newest(&behind_gateway).to_string(), "9.8.1.3..5.6");
     }
 
     #[test]

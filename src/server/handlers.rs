@@ -14,8 +14,8 @@ use crate::{
     api::v1::{self, load_balancer_service_server::LoadBalancerService},
     infra::{self, Session},
     model::{
-        CreateToken, Delete, DeleteOutcome, Ensure, Error, Get, List, Prune, Reason, Result, State,
-        Target,
+        CheckCredentials, CreateToken, Delete, DeleteOutcome, Ensure, Error, Get, List, Prune,
+        Reason, Result, State, Target,
     },
 };
 
@@ -139,9 +139,9 @@ impl LoadBalancerService for Handlers {
         &self,
         request: Request<v1::CheckCredentialsRequest>,
     ) -> Reply<v1::CheckCredentialsResponse> {
-        let (mut call, target): (_, Target) = Call::parse(self, request)?;
-        let session = call.open_for(Verb::Get, &target).await?;
-        let access = infra::missing_permissions(&session, &target).await?;
+        let (mut call, request): (_, CheckCredentials) = Call::parse(self, request)?;
+        let session = call.open_for(Verb::Get, &request.target).await?;
+        let access = infra::missing_permissions(&session, &request).await?;
         Ok(Response::new(v1::CheckCredentialsResponse {
             namespace: access.namespace,
             missing: access.missing.into_iter().map(Into::into).collect(),
@@ -179,6 +179,8 @@ async fn ensure(
     request: &Arc<Ensure>,
 ) -> Result<crate::model::Ensured> {
     match infra::ensure(session, request, &call.caller.name).await {
+        // One that names a field is about a name on a gateway, and hides its holder already.
+        Err(taken) if !taken.violations.is_empty() => Err(taken),
         Err(taken) if taken.reason == Reason::NameTaken && session.is_borrowed() => {
             Err(Box::pin(redact(call, session, &request.target, taken)).await)
         }

@@ -84,7 +84,8 @@ impl Stream {
         // The version also moves with repeated Events and with other objects, which is no change.
         let version = std::mem::take(&mut balancer.version);
         let mut hasher = DefaultHasher::new();
-        (&balancer, version.incarnation.map(|_| version.service)).hash(&mut hasher);
+        (&balancer, version.incarnation.map(|_| (version.service, version.routes)))
+            .hash(&mut hasher);
         balancer.version = version;
         let hash = Some(hasher.finish());
         Ok((std::mem::replace(&mut self.sent, hash) != hash).then_some(balancer))

@@ -10,6 +10,7 @@ mod diagnosis;
 mod errors;
 mod faults;
 mod fields;
+mod gateway;
 mod guarantees;
 mod harm;
 mod history;

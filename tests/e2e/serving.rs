@@ -144,7 +144,7 @@ async fn credentials_that_cannot_see_the_backends_lose_only_that() {
     let [message, _] = shows(&lab, &object, "Unknown", "CannotInspect").await;
     assert_says(&message, &["`endpointslices`"]);
 
-    let request = v1::CheckCredentialsRequest { r#ref: Some(lab.target("")) };
+    let request = v1::CheckCredentialsRequest { r#ref: Some(lab.target("")), ..Default::default() };
     let missing = lab.rpc.clone().check_credentials(request).await.unwrap().into_inner().missing;
     let resources: Vec<_> = missing.iter().map(|permission| permission.resource.as_str()).collect();
     assert!(

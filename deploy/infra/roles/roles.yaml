@@ -28,6 +28,10 @@ rules:
   - apiGroups: [kubevirt.io]
     resources: [virtualmachineinstances]
     verbs: [list, watch]
+  # For load balancers behind a gateway.
+  - apiGroups: [gateway.networking.k8s.io]
+    resources: [tlsroutes]
+    verbs: [get, list, watch, create, patch, delete]
 ---
 # To create a missing namespace, and to find a node for a NodePort endpoint.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -44,3 +48,7 @@ rules:
   - apiGroups: [metallb.io, cilium.io]
     resources: [ipaddresspools, ciliumloadbalancerippools]
     verbs: [list]
+  # To learn from a Gateway's listeners how its names end.
+  - apiGroups: [gateway.networking.k8s.io]
+    resources: [gateways]
+    verbs: [get, list, watch]

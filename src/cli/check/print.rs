@@ -151,7 +151,10 @@ impl Report {
                     missing.need.to_string(),
                     missing.verbs.join(", "),
                     resource.trim_end_matches('.').into(),
-                    if missing.cluster_wide { "cluster" } else { "namespace" }.into(),
+                    match &missing.namespace {
+                        _ if missing.cluster_wide => "cluster".into(),
+                        namespace => format!("namespace {namespace}").trim_end().into(),
+                    },
                     missing.loses.clone(),
                 ]
             });

@@ -51,6 +51,9 @@ pub struct Access {
 pub struct Missing {
     pub need: Need,
     pub cluster_wide: bool,
+    /// Set where it is needed in another namespace than the load balancer's.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub namespace: String,
     pub group: String,
     pub resource: String,
     pub verbs: Vec<String>,
@@ -73,6 +76,7 @@ impl Access {
                 _ => Need::Optional,
             },
             cluster_wide: permission.cluster_wide,
+            namespace: permission.namespace,
             group: permission.group,
             resource: permission.resource,
             verbs: permission.verbs,
@@ -106,7 +110,10 @@ pub fn manifests(accesses: BTreeSet<&Access>, grant: Grant) -> anyhow::Result<St
         }
         for missing in &access.missing {
             if missing.need != Need::Optional || grant == Grant::All {
-                let namespace = if missing.cluster_wide { "" } else { &access.namespace };
+                let namespace = match &*missing.namespace {
+                    "" if !missing.cluster_wide => &*access.namespace,
+                    namespace => namespace,
+                };
                 let roles = servers.entry(&access.api_server).or_default();
                 roles.entry((&access.user, namespace)).or_default().insert(missing);
             }

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// In the order of [`Stage`].
-const LINKS: [&str; 5] = ["credentials", "namespace", "Service", "address", "backends"];
+const LINKS: [&str; 6] = ["credentials", "namespace", "Service", "route", "address", "backends"];
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -59,7 +59,7 @@ impl Link {
 }
 
 pub struct Chain {
-    pub links: Vec<Link>,
+    links: Vec<Link>,
     /// Where a call failed. The links after it are not checked.
     failed_at: Option<Stage>,
 }
@@ -100,6 +100,14 @@ impl Chain {
             }
         }
         Ok(chain)
+    }
+
+    /// Only a load balancer behind a gateway has a link for its route.
+    pub fn into_links(mut self) -> Vec<Link> {
+        if self.at(Stage::Route).status == Mark::Unchecked {
+            self.links.remove(Stage::Route as usize);
+        }
+        self.links
     }
 
     fn at(&mut self, stage: Stage) -> &mut Link {
@@ -153,7 +161,14 @@ impl Chain {
         if !balancer.source_ranges.is_empty() {
             address = format!("{address}, only from {}", balancer.source_ranges.join(", "));
         }
-        self.at(Stage::Address).holds(&address);
+        let is_routed = !balancer.gateway.is_empty();
+        if is_routed {
+            self.at(Stage::Route).holds(&format!("Gateway {}", balancer.gateway));
+        }
+        // Behind a gateway the address follows from the route.
+        if !is_routed || balancer.endpoint.is_some() {
+            self.at(Stage::Address).holds(&address);
+        }
         if let Some(backends) = balancer.backends {
             self.at(Stage::Backends)
                 .holds(&format!("{} of {} ready", backends.ready, backends.total));
@@ -163,10 +178,12 @@ impl Chain {
                 v1::Stage::Credentials => Stage::Credentials,
                 v1::Stage::Namespace => Stage::Namespace,
                 v1::Stage::Service => Stage::Service,
+                v1::Stage::Route => Stage::Route,
                 v1::Stage::Address | v1::Stage::Unspecified => Stage::Address,
                 v1::Stage::Backends => Stage::Backends,
             };
-            let is_awaited = stage == Stage::Address && balancer.state() == v1::State::Pending;
+            let is_awaited = matches!(stage, Stage::Route | Stage::Address)
+                && balancer.state() == v1::State::Pending;
             let is_broken = is_awaited || finding.severity() == v1::Severity::Error;
             let mark = if is_broken { Mark::Broken } else { Mark::Warning };
             self.at(stage).note(mark, &finding.reason, &finding.message, &finding.remedy);
@@ -206,7 +223,7 @@ impl Chain {
         balancer: Option<&v1::LoadBalancer>,
     ) {
         let carries_traffic = self.failed_at.is_none()
-            && [Stage::Address, Stage::Backends]
+            && [Stage::Route, Stage::Address, Stage::Backends]
                 .into_iter()
                 .all(|stage| self.at(stage).status != Mark::Broken);
         let suspects = balancer

@@ -9,7 +9,7 @@ use crate::{
     infra::{
         Session,
         cluster::{Found, Read, key},
-        namespace, ownership,
+        gateway, namespace, ownership,
         service::Service,
     },
     k8s::{Kind, Mode},
@@ -86,6 +86,11 @@ async fn delete_once(
         }
         others => {
             session.cluster.require_same(request.infra_id.as_ref(), &place).await?;
+            if !request.keep_service {
+                let mode = Mode::of(request.dry_run);
+                gateway::delete_routes(&session.cluster, &place, &request.target.owner, None, mode)
+                    .await?;
+            }
             if others.is_some() { DeleteOutcome::NotOwned } else { DeleteOutcome::Absent }
         }
     };
@@ -125,6 +130,12 @@ async fn release(
 ) -> Result<()> {
     let cluster = &session.cluster;
     let place = service.place();
+    if let Some(binding) = service.binding() {
+        return Err(Reason::WouldDisrupt.error(format!(
+            "{place} was not given up, because its TLSRoutes on the Gateway {} would be left without a manager. Keep it with infralb, or first move it out from behind the gateway.",
+            binding.gateway
+        )));
+    }
     let path = Kind::SERVICE.one(&place.namespace, &place.service);
     let released = cluster
         .api
@@ -146,13 +157,16 @@ async fn remove(
     service: Arc<Service>,
     caller: &str,
 ) -> Result<Option<Arc<Service>>> {
+    let cluster = &session.cluster;
+    let place = service.place();
+    // The routes go first, while the Service still says that there are some.
+    let mode = Mode::of(request.dry_run);
+    gateway::delete_routes(cluster, &place, &request.target.owner, Some(&service), mode).await?;
     if service.meta.is_deleting() {
         return Ok(Some(service));
     }
-    let cluster = &session.cluster;
-    let place = service.place();
     let path = Kind::SERVICE.one(&place.namespace, &place.service);
-    let deleted = cluster.api.delete(&path, &service.meta, Mode::of(request.dry_run)).await;
+    let deleted = cluster.api.delete(&path, &service.meta, mode).await;
     deleted.map_err(|failure| cluster.attempt("`delete`", "services", &place).failed(&failure))?;
     if request.dry_run {
         return Ok(None);

@@ -16,7 +16,7 @@ use crate::{
         Session,
         cluster::{Found, Read, key},
         contest::{self, Write},
-        describe, namespace,
+        describe, gateway, namespace,
         plan::{self, Facts},
         pools,
         render::{self, Patch},
@@ -27,6 +27,7 @@ use crate::{
 };
 
 /// One Ensure on its way through the writing part.
+#[derive(Clone)]
 pub(super) struct Call {
     pub session: Session,
     pub request: Arc<Ensure>,
@@ -195,11 +196,49 @@ impl Call {
             .policy()
             .of(&request.target.owner)
             .admit(request, service.as_deref())?;
+        if request.spec.gateway.is_some()
+            || service.as_ref().is_some_and(|service| service.binding().is_some())
+        {
+            return Box::pin(self.write_with_routes(place, service.as_ref())).await;
+        }
+        self.write_service(place, service.as_ref()).await
+    }
+
+    async fn write_with_routes(
+        &self,
+        place: &Place,
+        service: Option<&Arc<Service>>,
+    ) -> Result<Done> {
+        let current = service.map(Arc::as_ref);
+        let request = gateway::prepare(&self.session, &self.request, place, current).await?;
+        let call = Self { request: Arc::new(request), ..self.clone() };
+        let mut done = call.write_service(place, service).await?;
+        // Routes follow only a Service that has taken the request.
+        let Some(written) = done.service.as_ref().filter(|written| {
+            !written.meta.is_deleting()
+                && (self.request.dry_run || written.binding() == call.request.binding)
+        }) else {
+            return Ok(done);
+        };
+        let synced = gateway::write_routes(&self.session, &call.request, written).await?;
+        if done.outcome == EnsureOutcome::Unchanged && !synced.changed.is_empty() {
+            done.outcome = EnsureOutcome::Updated;
+        }
+        done.changed.extend(synced.changed);
+        done.service = synced.service.or(done.service);
+        done.retry_after = done.retry_after.or(synced.retry_after);
+        Ok(done)
+    }
+
+    async fn write_service(&self, place: &Place, service: Option<&Arc<Service>>) -> Result<Done> {
+        let request = &self.request;
         let Some(current) = service else { return create(self, place).await };
         let update = plan::update(request, place, current, &self.facts(place, current).await?)?;
         let mut done = Done { service: Some(current.clone()), ..Done::default() };
         match update.write {
             Some((next, patch)) => done = self.patch(place, current, &next, patch).await?,
+            // Routes can change while the Service does not.
+            None if request.binding.is_some() => {}
             None if update.refusal.is_none() && update.retry_after.is_none() => {
                 current.satisfies.get_or_init(|| self.hash);
             }

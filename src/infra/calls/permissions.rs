@@ -7,9 +7,9 @@ use k8s_openapi::api::{
 };
 
 use crate::{
-    infra::Session,
+    infra::{Session, gateway},
     k8s::{Kind, Mode},
-    model::{Permission, Result, Severity, Target},
+    model::{CheckCredentials, Permission, Result, Severity},
 };
 
 const REVIEW: Kind =
@@ -30,11 +30,21 @@ pub struct Access {
 enum Scope {
     Namespace,
     Cluster,
+    /// The Gateway's namespace.
+    Gateway,
 }
 
 /// The group, the resource, the verbs, where, how bad their lack is, and what is lost.
+type Use = (&'static str, &'static str, &'static str, Scope, Severity, &'static str);
+
 #[rustfmt::skip]
-const USED: &[(&str, &str, &str, Scope, Severity, &str)] = {
+const USED_WITH_GATEWAY: &[Use] = &[
+    (gateway::GROUP, "tlsroutes", "get list watch create patch delete", Scope::Namespace, Severity::Error, "a load balancer behind a gateway"),
+    (gateway::GROUP, "gateways", "get list watch", Scope::Gateway, Severity::Info, "a name without advertise-host, and what is wrong with the Gateway"),
+];
+
+#[rustfmt::skip]
+const USED: &[Use] = {
     use {Scope::*, Severity::*};
     &[
         ("", "services", "get create patch delete", Namespace, Error, "making, changing and deleting load balancers"),
@@ -52,15 +62,21 @@ const USED: &[(&str, &str, &str, Scope, Severity, &str)] = {
     ]
 };
 
-pub async fn missing_permissions(session: &Session, target: &Target) -> Result<Access> {
-    let namespace = session.place(target)?.namespace;
+pub async fn missing_permissions(session: &Session, request: &CheckCredentials) -> Result<Access> {
+    let namespace = session.place(&request.target)?.namespace;
+    let with_gateway = if request.gateway.is_some() { USED_WITH_GATEWAY } else { &[] };
     let mut missing = Vec::new();
-    for &(group, resource, verbs, scope, severity, loses) in USED {
+    for &(group, resource, verbs, scope, severity, loses) in USED.iter().chain(with_gateway) {
+        let needed_in = match scope {
+            Scope::Namespace => Some(namespace.clone()),
+            Scope::Cluster => None,
+            Scope::Gateway => request.gateway.as_ref().map(|gateway| gateway.namespace.clone()),
+        };
         let attributes = |verb: &str| ResourceAttributes {
             group: Some(group.into()),
             resource: Some(resource.into()),
             verb: Some(verb.into()),
-            namespace: (scope == Scope::Namespace).then(|| namespace.clone()),
+            namespace: needed_in.clone(),
             ..ResourceAttributes::default()
         };
         let answers =
@@ -80,6 +96,7 @@ pub async fn missing_permissions(session: &Session, target: &Target) -> Result<A
                 cluster_wide: scope == Scope::Cluster,
                 severity,
                 loses,
+                namespace: needed_in.filter(|needed_in| *needed_in != namespace),
             });
         }
     }

@@ -55,6 +55,8 @@ pub(super) struct Rule {
     pub annotations: Annotations,
     /// `None` allows each address that no rule lists.
     pub addresses: Option<Vec<Range>>,
+    #[serde(deserialize_with = "null_as_default")]
+    pub hostnames: Vec<Checked<HOST_PATTERN>>,
     pub max_load_balancers: Option<usize>,
     pub node_ports: Option<bool>,
 }
@@ -100,8 +102,9 @@ const CLASS: usize = 4;
 const KIND_PATTERN: usize = 5;
 const NAMESPACE_PATTERN: usize = 6;
 const NAME_PATTERN: usize = 7;
+const HOST_PATTERN: usize = 8;
 
-const FORMS: [name::Rule; 8] = [
+const FORMS: [name::Rule; 9] = [
     name::Rule {
         holds: |pattern| {
             (name::DNS_LABEL.holds)(&pattern.replace("{owner}", "a").replace('*', "a"))
@@ -136,6 +139,10 @@ const FORMS: [name::Rule; 8] = [
     name::Rule {
         holds: |pattern| (name::OBJECT_NAME.holds)(&pattern.replace('*', "a")),
         expected: "one object's name, in which * may stand",
+    },
+    name::Rule {
+        holds: |pattern| (name::HOST.holds)(&pattern.replace("{owner}", "a").replace('*', "a")),
+        expected: "a DNS name, in which * and {owner} may stand",
     },
 ];
 

@@ -175,6 +175,7 @@ fn a_mistake_is_named_with_its_line() {
         ("owner", "rules: [{owner: {kind: A}}]"),
         ("namespaces", "rules: [{owners: {namespaces: a}}]"),
         ("a, b", "rules: [{owners: {namespace: 'a, b'}}]"),
+        ("https://a.net", "rules: [{hostnames: ['https://a.net']}]"),
         ("my class", "rules: [{class: my class}]"),
         ("192.0.2.0/33", "rules: [{addresses: [192.0.2.0/33]}]"),
         ("192.0.2.9-192.0.2.1", "rules: [{addresses: [192.0.2.9-192.0.2.1]}]"),

@@ -40,7 +40,14 @@ pub fn vmi() -> Value {
     small("kubevirt.io", "VirtualMachineInstance", &["v1"], &anything())
 }
 
-/// The releases of `capi`, `capk` or `virtink`, the usual one first.
+/// Gateway API's `Gateway`, and then its `TLSRoute` in only `route_version`.
+pub fn gateway_api(route_version: &str) -> Vec<Value> {
+    [("Gateway", "v1"), ("TLSRoute", route_version)]
+        .map(|(kind, version)| small("gateway.networking.k8s.io", kind, &[version], &anything()))
+        .into()
+}
+
+/// The releases of `capi`, `capk`, `gateway-api` or `virtink`, the usual one first.
 pub fn releases(project: &str) -> Vec<Release> {
     let Some(folder) = std::env::var_os("INFRALB_TEST_CRDS") else { return own(project) };
     let entries = |folder: PathBuf| {
@@ -83,6 +90,7 @@ fn own(project: &str) -> Vec<Release> {
             release("both versions", core(&["v1beta2", "v1beta1"])),
             release("v1beta1 only", core(&["v1beta1"])),
         ],
+        "gateway-api" => vec![release("v1", gateway_api("v1"))],
         "capk" => {
             let fields = json!({"type": text, "status": text, "reason": text, "message": text, "lastTransitionTime": text});
             let conditions =
@@ -124,10 +132,12 @@ pub async fn install_usual(kube: &Kube) {
 
 /// Returns once they are served.
 pub async fn install(kube: &Kube, crds: &[Value]) {
+    // Kubernetes takes a CRD under k8s.io only with this.
+    let annotations = json!({"api-approved.kubernetes.io": "unapproved, for tests"});
     for crd in crds {
         kube.post(
             &path("customresourcedefinitions", "", ""),
-            json!({"metadata": {"name": crd["metadata"]["name"]}, "spec": crd["spec"]}),
+            json!({"metadata": {"name": crd["metadata"]["name"], "annotations": annotations}, "spec": crd["spec"]}),
         )
         .await;
     }

@@ -57,8 +57,13 @@ impl Authority {
 
     /// A certificate that serves loopback, and that names `user` in `group` as a client.
     pub fn issue(&self, user: &str, group: &str) -> Identity {
-        let mut params =
-            CertificateParams::new(["localhost".into(), "127.0.0.1".into()]).expect("valid names");
+        self.issue_with_names(user, group, Vec::new())
+    }
+
+    /// The same, and it serves `names` too.
+    pub fn issue_with_names(&self, user: &str, group: &str, mut names: Vec<String>) -> Identity {
+        names.extend(["localhost".into(), "127.0.0.1".into()]);
+        let mut params = CertificateParams::new(names).expect("valid names");
         params.distinguished_name.push(DnType::CommonName, user);
         params.distinguished_name.push(DnType::OrganizationName, group);
         let key = KeyPair::generate().expect("a key");

@@ -19,6 +19,8 @@ pub struct Setup {
     pub audit: bool,
     /// Further flags for the API server.
     pub flags: Vec<String>,
+    /// Further names in the API server's certificate.
+    pub names: Vec<String>,
 }
 
 /// A Kubernetes cluster without nodes, on loopback.
@@ -49,7 +51,7 @@ impl ControlPlane {
             ]),
             scratch.path("etcd.log"),
         );
-        let serving = authority.issue("kube-apiserver", "test bed");
+        let serving = authority.issue_with_names("kube-apiserver", "test bed", setup.names);
         let token: String = std::iter::repeat_with(fastrand::alphanumeric).take(32).collect();
         let key = scratch.write("server.key", serving.key);
         let mut flags = vec![

@@ -15,9 +15,10 @@ use sha2::{Digest, Sha256};
 const KUBERNETES: &str = "1.34.3";
 const ETCD: &str = "3.4.16";
 const GRPCURL: &str = "1.9.3";
+const TRAEFIK: &str = "3.7.1";
 
-/// The path of `etcd`, `grpcurl`, `kubectl`, `kube-apiserver`, `kube-controller-manager` or
-/// `kube-proxy`. `INFRALB_TEST_BINARIES` names a folder that has them ready.
+/// The path of `etcd`, `grpcurl`, `kubectl`, `kube-apiserver`, `kube-controller-manager`,
+/// `kube-proxy` or `traefik`. `INFRALB_TEST_BINARIES` names a folder that has them ready.
 pub fn tool(name: &str) -> PathBuf {
     find(name).unwrap_or_else(|error| panic!("cannot get {name}: {error:#}"))
 }
@@ -31,6 +32,7 @@ fn find(name: &str) -> Result<PathBuf> {
     let (package, version) = match name {
         "etcd" => ("etcd", ETCD),
         "grpcurl" => ("grpcurl", GRPCURL),
+        "traefik" => ("traefik", TRAEFIK),
         "kubectl" => ("kubernetes-client", KUBERNETES),
         "kube-proxy" => ("kubernetes-node", KUBERNETES),
         _ => ("kubernetes-server", KUBERNETES),
@@ -107,6 +109,7 @@ fn release(name: &str, version: &str) -> Result<Release> {
                 member: Some("grpcurl".into()),
             }
         }
+        "traefik" => anyhow::bail!("install micromamba, or set INFRALB_TEST_BINARIES"),
         _ => {
             let url = format!("https://dl.k8s.io/release/v{version}/bin/linux/{arch}/{name}");
             Release { checksums: format!("{url}.sha256"), url, member: None }

@@ -348,6 +348,7 @@ const (
 	AddressKind_ADDRESS_KIND_INGRESS     AddressKind = 2
 	AddressKind_ADDRESS_KIND_NODE        AddressKind = 3
 	AddressKind_ADDRESS_KIND_CLUSTER_IP  AddressKind = 4
+	AddressKind_ADDRESS_KIND_GATEWAY     AddressKind = 5
 )
 
 // Enum value maps for AddressKind.
@@ -358,6 +359,7 @@ var (
 		2: "ADDRESS_KIND_INGRESS",
 		3: "ADDRESS_KIND_NODE",
 		4: "ADDRESS_KIND_CLUSTER_IP",
+		5: "ADDRESS_KIND_GATEWAY",
 	}
 	AddressKind_value = map[string]int32{
 		"ADDRESS_KIND_UNSPECIFIED": 0,
@@ -365,6 +367,7 @@ var (
 		"ADDRESS_KIND_INGRESS":     2,
 		"ADDRESS_KIND_NODE":        3,
 		"ADDRESS_KIND_CLUSTER_IP":  4,
+		"ADDRESS_KIND_GATEWAY":     5,
 	}
 )
 
@@ -461,6 +464,8 @@ const (
 	Stage_STAGE_SERVICE     Stage = 3
 	Stage_STAGE_ADDRESS     Stage = 4
 	Stage_STAGE_BACKENDS    Stage = 5
+	// Only behind a gateway. In the chain it comes between SERVICE and ADDRESS.
+	Stage_STAGE_ROUTE Stage = 6
 )
 
 // Enum value maps for Stage.
@@ -472,6 +477,7 @@ var (
 		3: "STAGE_SERVICE",
 		4: "STAGE_ADDRESS",
 		5: "STAGE_BACKENDS",
+		6: "STAGE_ROUTE",
 	}
 	Stage_value = map[string]int32{
 		"STAGE_UNSPECIFIED": 0,
@@ -480,6 +486,7 @@ var (
 		"STAGE_SERVICE":     3,
 		"STAGE_ADDRESS":     4,
 		"STAGE_BACKENDS":    5,
+		"STAGE_ROUTE":       6,
 	}
 )
 
@@ -824,7 +831,7 @@ func (x *SecretRef) GetName() string {
 // What the Service is to be. A field left empty takes Kubernetes' default.
 type LoadBalancerSpec struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Default: LOAD_BALANCER.
+	// Default: LOAD_BALANCER, or CLUSTER_IP with `gateway`.
 	Type ServiceType `protobuf:"varint,1,opt,name=type,proto3,enum=infralb.v1.ServiceType" json:"type,omitempty"`
 	// At least one. The first is the endpoint's port.
 	Ports []*Port `protobuf:"bytes,2,rep,name=ports,proto3" json:"ports,omitempty"`
@@ -860,6 +867,12 @@ type LoadBalancerSpec struct {
 	// Whether a Service of type LOAD_BALANCER gets node ports. Default: it does.
 	// Those that it has already stay.
 	AllocateNodePorts *bool `protobuf:"varint,16,opt,name=allocate_node_ports,json=allocateNodePorts,proto3,oneof" json:"allocate_node_ports,omitempty"`
+	// A Gateway of the infra cluster, as NAMESPACE/NAME. The Service gets type CLUSTER_IP and a
+	// TLSRoute for each port, and is READY once the Gateway has accepted them all. Its host is
+	// `advertise_host`, else the one in use, else PREFIX.OWNER'S-NAMESPACE under the listener's wildcard.
+	Gateway string `protobuf:"bytes,17,opt,name=gateway,proto3" json:"gateway,omitempty"`
+	// With `gateway`: that prefix, such as a Cluster's name. Default: the load balancer's name.
+	GatewayHostPrefix string `protobuf:"bytes,18,opt,name=gateway_host_prefix,json=gatewayHostPrefix,proto3" json:"gateway_host_prefix,omitempty"`
 	unknownFields     protoimpl.UnknownFields
 	sizeCache         protoimpl.SizeCache
 }
@@ -1004,6 +1017,20 @@ func (x *LoadBalancerSpec) GetAllocateNodePorts() bool {
 		return *x.AllocateNodePorts
 	}
 	return false
+}
+
+func (x *LoadBalancerSpec) GetGateway() string {
+	if x != nil {
+		return x.Gateway
+	}
+	return ""
+}
+
+func (x *LoadBalancerSpec) GetGatewayHostPrefix() string {
+	if x != nil {
+		return x.GatewayHostPrefix
+	}
+	return ""
 }
 
 // The VMs behind a Service, among those in its namespace that match the selector.
@@ -1224,6 +1251,8 @@ type LoadBalancer struct {
 	Ingresses []*Ingress `protobuf:"bytes,14,rep,name=ingresses,proto3" json:"ingresses,omitempty"`
 	// Set only by List: the Service's labels under `cluster.x-k8s.io/`, which say whose it is.
 	ClusterLabels map[string]string `protobuf:"bytes,15,rep,name=cluster_labels,json=clusterLabels,proto3" json:"cluster_labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The Gateway that it has routes on, as NAMESPACE/NAME. Empty: none.
+	Gateway       string `protobuf:"bytes,16,opt,name=gateway,proto3" json:"gateway,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1361,6 +1390,13 @@ func (x *LoadBalancer) GetClusterLabels() map[string]string {
 		return x.ClusterLabels
 	}
 	return nil
+}
+
+func (x *LoadBalancer) GetGateway() string {
+	if x != nil {
+		return x.Gateway
+	}
+	return ""
 }
 
 // One entry of a Service's status.loadBalancer.ingress.
@@ -1973,7 +2009,8 @@ type EnsureLoadBalancerResponse struct {
 	LoadBalancer *LoadBalancer `protobuf:"bytes,1,opt,name=load_balancer,json=loadBalancer,proto3" json:"load_balancer,omitempty"`
 	// What the call did or, in a dry run, would do.
 	Outcome EnsureOutcome `protobuf:"varint,2,opt,name=outcome,proto3,enum=infralb.v1.EnsureOutcome" json:"outcome,omitempty"`
-	// The Service's fields that an update or adoption changed, as paths.
+	// The Service's fields that an update or adoption changed, as paths, and `routes[NAME]` for
+	// each TLSRoute that was written or deleted.
 	ChangedFields []string `protobuf:"bytes,3,rep,name=changed_fields,json=changedFields,proto3" json:"changed_fields,omitempty"`
 	// What the infra cluster warned of while it accepted the write.
 	Warnings []string `protobuf:"bytes,4,rep,name=warnings,proto3" json:"warnings,omitempty"`
@@ -2074,7 +2111,7 @@ type DeleteLoadBalancerRequest struct {
 	Ref *LoadBalancerRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
 	// How long to wait for the Service's finalizers before answering DELETING.
 	Wait *durationpb.Duration `protobuf:"bytes,2,opt,name=wait,proto3" json:"wait,omitempty"`
-	// Gives up ownership and leaves the Service running as it is.
+	// Gives up ownership and leaves the Service running as it is. Refused while it has routes.
 	KeepService bool `protobuf:"varint,3,opt,name=keep_service,json=keepService,proto3" json:"keep_service,omitempty"`
 	// Also deletes the namespace, if infralb created it and nothing else is in it.
 	DeleteEmptyNamespace bool `protobuf:"varint,4,opt,name=delete_empty_namespace,json=deleteEmptyNamespace,proto3" json:"delete_empty_namespace,omitempty"`
@@ -2960,7 +2997,9 @@ func (x *PruneLoadBalancersResponse) GetRetryAfter() *durationpb.Duration {
 type CheckCredentialsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Required. Selects the credentials and the infra namespace; the name does not count.
-	Ref           *LoadBalancerRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	Ref *LoadBalancerRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	// Also checks what a load balancer behind this Gateway needs. As in LoadBalancerSpec.
+	Gateway       string `protobuf:"bytes,2,opt,name=gateway,proto3" json:"gateway,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3000,6 +3039,13 @@ func (x *CheckCredentialsRequest) GetRef() *LoadBalancerRef {
 		return x.Ref
 	}
 	return nil
+}
+
+func (x *CheckCredentialsRequest) GetGateway() string {
+	if x != nil {
+		return x.Gateway
+	}
+	return ""
 }
 
 // See CheckCredentials.
@@ -3090,7 +3136,9 @@ type Permission struct {
 	// where only some load balancers need it.
 	Severity Severity `protobuf:"varint,5,opt,name=severity,proto3,enum=infralb.v1.Severity" json:"severity,omitempty"`
 	// What is lost without it.
-	Loses         string `protobuf:"bytes,6,opt,name=loses,proto3" json:"loses,omitempty"`
+	Loses string `protobuf:"bytes,6,opt,name=loses,proto3" json:"loses,omitempty"`
+	// Set where it is needed in another namespace than the load balancer's, such as its Gateway's.
+	Namespace     string `protobuf:"bytes,7,opt,name=namespace,proto3" json:"namespace,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3167,6 +3215,13 @@ func (x *Permission) GetLoses() string {
 	return ""
 }
 
+func (x *Permission) GetNamespace() string {
+	if x != nil {
+		return x.Namespace
+	}
+	return ""
+}
+
 var File_infralb_v1_load_balancer_proto protoreflect.FileDescriptor
 
 const file_infralb_v1_load_balancer_proto_rawDesc = "" +
@@ -3184,7 +3239,7 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\x04name\x18\x03 \x01(\tR\x04name\"=\n" +
 	"\tSecretRef\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
-	"\x04name\x18\x02 \x01(\tR\x04name\"\xe1\b\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\"\xab\t\n" +
 	"\x10LoadBalancerSpec\x12+\n" +
 	"\x04type\x18\x01 \x01(\x0e2\x17.infralb.v1.ServiceTypeR\x04type\x12&\n" +
 	"\x05ports\x18\x02 \x03(\v2\x10.infralb.v1.PortR\x05ports\x12F\n" +
@@ -3204,7 +3259,9 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"vmBackends\x12D\n" +
 	"\x10ip_family_policy\x18\x0e \x01(\x0e2\x1a.infralb.v1.IpFamilyPolicyR\x0eipFamilyPolicy\x12;\n" +
 	"\x1aclient_ip_affinity_seconds\x18\x0f \x01(\x05R\x17clientIpAffinitySeconds\x123\n" +
-	"\x13allocate_node_ports\x18\x10 \x01(\bH\x00R\x11allocateNodePorts\x88\x01\x01\x1a;\n" +
+	"\x13allocate_node_ports\x18\x10 \x01(\bH\x00R\x11allocateNodePorts\x88\x01\x01\x12\x18\n" +
+	"\agateway\x18\x11 \x01(\tR\agateway\x12.\n" +
+	"\x13gateway_host_prefix\x18\x12 \x01(\tR\x11gatewayHostPrefix\x1a;\n" +
 	"\rSelectorEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -3231,7 +3288,7 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"targetPort\x12\x1b\n" +
 	"\tnode_port\x18\x05 \x01(\x05R\bnodePort\x12.\n" +
 	"\x13preferred_node_port\x18\x06 \x01(\x05R\x11preferredNodePort\x12!\n" +
-	"\fapp_protocol\x18\a \x01(\tR\vappProtocol\"\x8f\x06\n" +
+	"\fapp_protocol\x18\a \x01(\tR\vappProtocol\"\xa9\x06\n" +
 	"\fLoadBalancer\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.infralb.v1.LoadBalancerRefR\x03ref\x12!\n" +
 	"\fservice_name\x18\x02 \x01(\tR\vserviceName\x12'\n" +
@@ -3248,7 +3305,8 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\binfra_id\x18\f \x01(\tR\ainfraId\x12#\n" +
 	"\rsource_ranges\x18\r \x03(\tR\fsourceRanges\x121\n" +
 	"\tingresses\x18\x0e \x03(\v2\x13.infralb.v1.IngressR\tingresses\x12R\n" +
-	"\x0ecluster_labels\x18\x0f \x03(\v2+.infralb.v1.LoadBalancer.ClusterLabelsEntryR\rclusterLabels\x1a@\n" +
+	"\x0ecluster_labels\x18\x0f \x03(\v2+.infralb.v1.LoadBalancer.ClusterLabelsEntryR\rclusterLabels\x12\x18\n" +
+	"\agateway\x18\x10 \x01(\tR\agateway\x1a@\n" +
 	"\x12ClusterLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"|\n" +
@@ -3373,15 +3431,16 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\x05names\x18\x02 \x03(\tR\x05names\x12/\n" +
 	"\bfindings\x18\x03 \x03(\v2\x13.infralb.v1.FindingR\bfindings\x12:\n" +
 	"\vretry_after\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\n" +
-	"retryAfter\"H\n" +
+	"retryAfter\"b\n" +
 	"\x17CheckCredentialsRequest\x12-\n" +
-	"\x03ref\x18\x01 \x01(\v2\x1b.infralb.v1.LoadBalancerRefR\x03ref\"\x9d\x01\n" +
+	"\x03ref\x18\x01 \x01(\v2\x1b.infralb.v1.LoadBalancerRefR\x03ref\x12\x18\n" +
+	"\agateway\x18\x02 \x01(\tR\agateway\"\x9d\x01\n" +
 	"\x18CheckCredentialsResponse\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x120\n" +
 	"\amissing\x18\x02 \x03(\v2\x16.infralb.v1.PermissionR\amissing\x12\x12\n" +
 	"\x04user\x18\x03 \x01(\tR\x04user\x12\x1d\n" +
 	"\n" +
-	"api_server\x18\x04 \x01(\tR\tapiServer\"\xbf\x01\n" +
+	"api_server\x18\x04 \x01(\tR\tapiServer\"\xdd\x01\n" +
 	"\n" +
 	"Permission\x12\x14\n" +
 	"\x05group\x18\x01 \x01(\tR\x05group\x12\x1a\n" +
@@ -3389,7 +3448,8 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\x05verbs\x18\x03 \x03(\tR\x05verbs\x12!\n" +
 	"\fcluster_wide\x18\x04 \x01(\bR\vclusterWide\x120\n" +
 	"\bseverity\x18\x05 \x01(\x0e2\x14.infralb.v1.SeverityR\bseverity\x12\x14\n" +
-	"\x05loses\x18\x06 \x01(\tR\x05loses*\x84\x01\n" +
+	"\x05loses\x18\x06 \x01(\tR\x05loses\x12\x1c\n" +
+	"\tnamespace\x18\a \x01(\tR\tnamespace*\x84\x01\n" +
 	"\vServiceType\x12\x1c\n" +
 	"\x18SERVICE_TYPE_UNSPECIFIED\x10\x00\x12\x1e\n" +
 	"\x1aSERVICE_TYPE_LOAD_BALANCER\x10\x01\x12\x1a\n" +
@@ -3418,25 +3478,27 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\rSTATE_PENDING\x10\x01\x12\x0f\n" +
 	"\vSTATE_READY\x10\x02\x12\x12\n" +
 	"\x0eSTATE_DELETING\x10\x03\x12\x10\n" +
-	"\fSTATE_ABSENT\x10\x04*\x96\x01\n" +
+	"\fSTATE_ABSENT\x10\x04*\xb0\x01\n" +
 	"\vAddressKind\x12\x1c\n" +
 	"\x18ADDRESS_KIND_UNSPECIFIED\x10\x00\x12\x1b\n" +
 	"\x17ADDRESS_KIND_ADVERTISED\x10\x01\x12\x18\n" +
 	"\x14ADDRESS_KIND_INGRESS\x10\x02\x12\x15\n" +
 	"\x11ADDRESS_KIND_NODE\x10\x03\x12\x1b\n" +
-	"\x17ADDRESS_KIND_CLUSTER_IP\x10\x04*a\n" +
+	"\x17ADDRESS_KIND_CLUSTER_IP\x10\x04\x12\x18\n" +
+	"\x14ADDRESS_KIND_GATEWAY\x10\x05*a\n" +
 	"\bSeverity\x12\x18\n" +
 	"\x14SEVERITY_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rSEVERITY_INFO\x10\x01\x12\x14\n" +
 	"\x10SEVERITY_WARNING\x10\x02\x12\x12\n" +
-	"\x0eSEVERITY_ERROR\x10\x03*\x84\x01\n" +
+	"\x0eSEVERITY_ERROR\x10\x03*\x95\x01\n" +
 	"\x05Stage\x12\x15\n" +
 	"\x11STAGE_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11STAGE_CREDENTIALS\x10\x01\x12\x13\n" +
 	"\x0fSTAGE_NAMESPACE\x10\x02\x12\x11\n" +
 	"\rSTAGE_SERVICE\x10\x03\x12\x11\n" +
 	"\rSTAGE_ADDRESS\x10\x04\x12\x12\n" +
-	"\x0eSTAGE_BACKENDS\x10\x05*\xa1\x01\n" +
+	"\x0eSTAGE_BACKENDS\x10\x05\x12\x0f\n" +
+	"\vSTAGE_ROUTE\x10\x06*\xa1\x01\n" +
 	"\rEnsureOutcome\x12\x1e\n" +
 	"\x1aENSURE_OUTCOME_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16ENSURE_OUTCOME_CREATED\x10\x01\x12\x1a\n" +
