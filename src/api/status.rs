@@ -71,6 +71,8 @@ pub struct CallError {
     pub message: String,
     /// The infra namespace that the call was about, where the server had worked it out.
     pub namespace: Option<String>,
+    /// The request's fields that it is about, where the server says.
+    pub fields: Vec<String>,
     pub retry_after: Option<Duration>,
 }
 
@@ -108,7 +110,12 @@ impl From<Status> for CallError {
         if let Some(mut info) = status.get_details_error_info().filter(|info| info.domain == DOMAIN)
         {
             let namespace = info.metadata.remove("namespace");
+            let violations = status
+                .get_details_bad_request()
+                .map(|bad| bad.field_violations)
+                .unwrap_or_default();
             return Self {
+                fields: violations.into_iter().map(|violation| violation.field).collect(),
                 code,
                 reason: text::plain(&info.reason),
                 message: text::plain(status.message()),
@@ -129,6 +136,13 @@ impl From<Status> for CallError {
                 ),
             ),
         };
-        Self { code, reason: reason.into(), message, namespace: None, retry_after: None }
+        Self {
+            code,
+            reason: reason.into(),
+            message,
+            namespace: None,
+            fields: Vec::new(),
+            retry_after: None,
+        }
     }
 }

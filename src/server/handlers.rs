@@ -180,7 +180,9 @@ async fn ensure(
 ) -> Result<crate::model::Ensured> {
     match infra::ensure(session, request, &call.caller.name).await {
         // One that names a field is about a name on a gateway, and hides its holder already.
-        Err(taken) if !taken.violations.is_empty() => Err(taken),
+        Err(taken) if taken.reason == Reason::NameTaken && !taken.violations.is_empty() => {
+            Err(taken)
+        }
         Err(taken) if taken.reason == Reason::NameTaken && session.is_borrowed() => {
             Err(Box::pin(redact(call, session, &request.target, taken)).await)
         }

@@ -118,6 +118,15 @@ impl Pass<'_> {
                 }
                 Ok(Next::After(Duration::ZERO).into())
             }
+            // The load balancer is gone, and the policy does not let it ask for its address again.
+            Err(Action::Fail(error))
+                if error.is(model::Reason::PolicyDenied)
+                    && error.fields == ["published_address"]
+                    && self.state.address.is_some() =>
+            {
+                self.state.address = None;
+                Ok(Next::After(Duration::ZERO).into())
+            }
             Err(Action::Fail(error)) => {
                 let asked = self.asked();
                 if error.is(model::Reason::WouldDisrupt)

@@ -88,6 +88,10 @@ pub fn of_error(error: &CallError) -> Report {
         format!(
             "The load balancer was not changed, because that would cost it its address or its backends. If you want another address, remove the annotation or loadBalancerIP, and add it again. The platform's operator finds {CAUSE}."
         )
+    } else if error.is(Reason::PolicyDenied) && !error.fields.is_empty() {
+        format!(
+            "The platform's policy denies the address or an annotation that this Service asks for. Remove that, or ask the platform's operator, who finds {CAUSE}."
+        )
     } else {
         format!("The platform cannot provide this load balancer now. Its operator finds {CAUSE}.")
     };

@@ -13,7 +13,7 @@ use crate::{
     },
     model::{
         AddressKind, Ensure, Error, Finding, FindingReason, Imposed, IpFamily, Reason, Result,
-        ServiceType, Spec, same_host,
+        ServiceType, Spec, Violation, same_host,
         text::{quote, some_of},
     },
 };
@@ -68,11 +68,19 @@ impl OwnerPolicy<'_> {
     }
 
     fn address_denied(self, Ask { by, address }: Ask) -> Error {
-        Reason::PolicyDenied.error(format!(
-            "the server's policy does not let {} ask for the address {} (by {by}). Ask for one of its own or for none, or ask the operator to add it to `addresses` in this owner's rule.",
-            self.owner,
-            quote(address)
-        ))
+        let field = match by {
+            "published_address" => by,
+            "loadBalancerIP" => "spec.load_balancer_ip",
+            _ => "spec.annotations",
+        };
+        denied(
+            field,
+            format!(
+                "the server's policy does not let {} ask for the address {} (by {by}). Ask for one of its own or for none, or ask the operator to add it to `addresses` in this owner's rule.",
+                self.owner,
+                quote(address)
+            ),
+        )
     }
 
     /// Says what `service` has, or lacks, against the policy.
@@ -127,10 +135,18 @@ fn deny_annotations(keys: &[&String]) -> Result<()> {
     if keys.is_empty() {
         return Ok(());
     }
-    Err(Reason::PolicyDenied.error(format!(
-        "the server's policy denies the annotation {}. Remove it, or ask the operator to allow it.",
-        some_of(keys)
-    )))
+    Err(denied(
+        "spec.annotations",
+        format!(
+            "the server's policy denies the annotation {}. Remove it, or ask the operator to allow it.",
+            some_of(keys)
+        ),
+    ))
+}
+
+fn denied(field: &str, message: String) -> Error {
+    let violation = Violation { field: field.into(), problem: "is denied by the policy".into() };
+    Error { violations: vec![violation], ..Reason::PolicyDenied.error(message) }
 }
 
 fn asks_of(service: &Service) -> Vec<Ask<'_>> {

@@ -50,6 +50,7 @@ pub async fn two_tenants_get_two_pools_and_a_reserved_address_survives_a_restore
     bank.kube.vanishes(&at("mail")).await;
     let refused = scene.lab.service(&shop.service("mail", asking.clone()).await);
     shop.cause("mail", "PolicyDenied").await;
+    shop.kube.event("default", "mail", "policy denies the address").await;
     scene.lab.management.event(scene.lab.ns, "shop", "`addresses`").await;
     assert_eq!(scene.lab.infra.get(&refused).await, Value::Null);
     bank.service("mail", asking).await;
@@ -59,4 +60,9 @@ pub async fn two_tenants_get_two_pools_and_a_reserved_address_survives_a_restore
     shop.kube.patch(&at("old"), json!({"spec": {"sessionAffinity": "ClientIP"}})).await;
     scene.lab.infra.until(&old, |old| old["spec"]["sessionAffinity"] == "ClientIP").await;
     scene.assert_kept(&history, &old, &scene.ip(1)).await;
+
+    // Once it is deleted nothing shows that the address was its own, so it takes one that it may.
+    scene.lab.infra.delete(&old).await;
+    shows(&shop, "old", &scene.ip(OTHER + 1)).await;
+    shop.kube.event("default", "old", "AddressChanged").await;
 }
