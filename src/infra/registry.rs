@@ -24,6 +24,10 @@ use crate::{
     telemetry::metrics::METRICS,
 };
 
+/// The values of the label `owner_kind`. A caller chooses its own kind, which must not become one.
+const OWNER_KINDS: [&str; 4] = ["KubevirtCluster", "VirtinkCluster", "TenantServices", OTHER_KIND];
+const OTHER_KIND: &str = "other";
+
 pub struct Settings {
     /// The namespaces whose Secrets every owner may use.
     pub shared_namespaces: Vec<String>,
@@ -216,24 +220,30 @@ impl ClusterRegistry {
     /// Sets the gauges that are counted rather than kept.
     pub fn measure(&self) {
         let clusters = self.all();
-        let mut counts = [State::Pending, State::Ready, State::Deleting].map(|state| (state, 0));
+        let mut counts = HashMap::<(&str, State), i64>::new();
         // Two sets of credentials can see one Service.
         let mut counted = HashSet::new();
         for cluster in &clusters {
-            for service in
-                cluster.services.all_live().iter().flat_map(|cache| cache.under(&Key::default()))
-            {
-                if service.owner().is_some() && counted.insert(service.meta.uid.clone()) {
+            let caches = cluster.services.all_live();
+            for service in caches.iter().flat_map(|cache| cache.under(&Key::default())) {
+                if let Some(owner) = service.owner()
+                    && counted.insert(service.meta.uid.clone())
+                {
+                    let kind = OWNER_KINDS.into_iter().find(|kind| *kind == owner.kind);
                     let state = cluster.describe_cached(&service).state;
-                    counts
-                        .iter_mut()
-                        .filter(|(counts, _)| *counts == state)
-                        .for_each(|(_, count)| *count += 1);
+                    *counts.entry((kind.unwrap_or(OTHER_KIND), state)).or_default() += 1;
                 }
             }
         }
-        for (state, count) in counts {
-            METRICS.load_balancers.get_or_create(&[("state", state.into())]).set(count);
+        for state in [State::Pending, State::Ready, State::Deleting] {
+            let mut total = 0;
+            for kind in OWNER_KINDS {
+                let count = counts.get(&(kind, state)).copied().unwrap_or_default();
+                let labels = [("owner_kind", kind), ("state", state.into())];
+                METRICS.load_balancers_by_owner.get_or_create(&labels).set(count);
+                total += count;
+            }
+            METRICS.load_balancers.get_or_create(&[("state", state.into())]).set(total);
         }
         METRICS.clusters.set((clusters.len() - 1).try_into().unwrap_or(i64::MAX));
     }

@@ -20,6 +20,7 @@ pub struct Metrics {
     pub calls: Family<Labels<3>, Counter>,
     pub call_seconds: Family<Labels<1>, Histogram>,
     pub load_balancers: Family<Labels<1>, Gauge>,
+    pub load_balancers_by_owner: Family<Labels<2>, Gauge>,
     pub time_to_address: Histogram,
     pub streams: Gauge,
     pub clusters: Gauge,
@@ -40,6 +41,7 @@ impl Metrics {
                 Histogram::new(exponential_buckets(0.000_25, 4.0, 9))
             }),
             load_balancers: Family::default(),
+            load_balancers_by_owner: Family::default(),
             time_to_address: Histogram::new(exponential_buckets(1.0, 2.0, 12)),
             streams: Gauge::default(),
             clusters: Gauge::default(),
@@ -65,6 +67,11 @@ impl Metrics {
             "load_balancers",
             "Load balancers that this replica watches, by state",
             self.load_balancers.clone(),
+        );
+        registry.register(
+            "load_balancers_by_owner",
+            "The same, by their owner's kind",
+            self.load_balancers_by_owner.clone(),
         );
         registry.register(
             "time_to_address_seconds",

@@ -19,6 +19,7 @@ mod lab;
 mod leader;
 mod lifecycle;
 mod limits;
+mod monitoring;
 mod packets;
 mod policy;
 mod readme;

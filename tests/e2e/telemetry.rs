@@ -122,9 +122,6 @@ async fn metrics_count_calls_states_and_the_time_to_an_address() {
         ],
     );
     assert!(!metrics.to_lowercase().contains("user"));
-    let names = regex_lite::Regex::new(r"infralb_\w+").unwrap();
-    let alerts = names.find_iter(include_str!("../../deploy/alerts.yaml"));
-    assert_says(&metrics, &alerts.map(|name| name.as_str()).collect::<Vec<_>>());
 }
 
 #[tokio::test]
