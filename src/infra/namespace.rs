@@ -56,7 +56,9 @@ pub async fn create(
 ) -> Result<()> {
     let mut labels = session.registry.policy().namespace_labels(&owner.namespace);
     labels.insert(MANAGED_BY.into(), MANAGER.into());
-    let manifest = json!({"metadata": {"name": place.namespace, "labels": labels, "annotations": {OWNER: owner.to_string()}}});
+    let annotations = json!({OWNER: owner.to_string()});
+    let metadata = json!({"name": place.namespace, "labels": labels, "annotations": annotations});
+    let manifest = json!({"metadata": metadata});
     let Err(failure) =
         session.cluster.api.create::<IgnoredAny>(&NAMESPACE.all(""), &manifest, mode).await
     else {
@@ -69,14 +71,16 @@ pub async fn create(
         .cluster
         .attempt("`create`", "namespaces", &format!("Namespace {}", place.namespace))
         .failed(&failure);
+    if failure.is_conflict() {
+        return Ok(());
+    }
     match error.reason {
-            _ if failure.is_conflict() => Ok(()),
-            Reason::InfraForbidden | Reason::InfraRejected => Err(Reason::NamespaceMissing.error(format!(
-                "namespace {:?} does not exist on the infra cluster, and its credentials may not create it ({failure}). Create the namespace, or grant `create` on `namespaces`.",
-                place.namespace
-            ))),
-            _ => Err(error),
-        }
+        Reason::InfraForbidden | Reason::InfraRejected => Err(Reason::NamespaceMissing.error(format!(
+            "namespace {:?} does not exist on the infra cluster, and its credentials may not create it ({failure}). Create the namespace, or grant `create` on `namespaces`.",
+            place.namespace
+        ))),
+        _ => Err(error),
+    }
 }
 
 /// `Ok(true)` if it deleted the namespace. An outage is an error, so that the caller retries.
@@ -148,9 +152,9 @@ async fn contents(api: &Api, place: &Place, mode: Mode) -> Result<Vec<String>, (
     let mut seen = BTreeSet::from(["events".to_owned(), "events.events.k8s.io".to_owned()]);
     let mut lists = Vec::new();
     for version in ["v1".to_owned()].into_iter().chain(versions) {
-        let (root, group) = version
-            .split_once('/')
-            .map_or(("api", String::new()), |(group, _)| ("apis", format!(".{group}")));
+        let group = version.split_once('/').map(|(group, _)| format!(".{group}"));
+        let root = if group.is_some() { "apis" } else { "api" };
+        let group = group.unwrap_or_default();
         let found: APIResourceList = api
             .document(&format!("/{root}/{version}"))
             .await

@@ -41,7 +41,7 @@ pub struct ClusterRegistry {
     pub(super) secrets: Secrets,
     /// The server's own cluster, which is also the management cluster.
     own: Arc<Cluster>,
-    known: RwLock<HashMap<Key, Known>>,
+    by_secret: RwLock<HashMap<Key, CachedSecret>>,
     /// Secrets with the same credentials share a client and its watches.
     clusters: RwLock<HashMap<Fingerprint, Weak<Cluster>>>,
     /// By [`Api::endpoint_hash`], so that many tokens for one cluster cost one read.
@@ -52,14 +52,15 @@ pub struct ClusterRegistry {
 }
 
 /// What a Secret gave when it was last read.
-struct Known {
+struct CachedSecret {
     version: ResourceVersion,
-    route: Result<Route>,
+    access: Result<Access>,
     used: AtomicBool,
 }
 
+/// What a Secret leads to.
 #[derive(Clone)]
-struct Route {
+struct Access {
     cluster: Arc<Cluster>,
     default_namespace: Arc<str>,
 }
@@ -73,7 +74,7 @@ impl ClusterRegistry {
             policy: RwLock::new(Arc::new(policy)),
             secrets: Secrets::new(api),
             own,
-            known: RwLock::default(),
+            by_secret: RwLock::default(),
             clusters: RwLock::default(),
             landmarks: Mutex::default(),
             followed: Mutex::default(),
@@ -98,24 +99,23 @@ impl ClusterRegistry {
         owner_namespace: Option<&str>,
         secret: Option<&SecretRef>,
     ) -> Result<Session> {
-        let borrower = owner_namespace.filter(|owner_namespace| {
-            secret.is_none_or(|secret| secret.namespace != *owner_namespace)
-        });
-        let Route { cluster, default_namespace } = match secret {
-            None => Route {
+        let is_own = secret.is_some_and(|secret| Some(&*secret.namespace) == owner_namespace);
+        let borrower = if is_own { None } else { owner_namespace };
+        let Access { cluster, default_namespace } = match secret {
+            None => Access {
                 cluster: self.own.clone(),
                 default_namespace: owner_namespace.unwrap_or_default().into(),
             },
             Some(secret) => {
                 if let Some(owner_namespace) = borrower
-                    .filter(|_| !self.settings.shared_namespaces.contains(&secret.namespace))
+                    && !self.settings.shared_namespaces.contains(&secret.namespace)
                 {
                     return Err(Reason::SecretNotAllowed.error(format!(
                         "{secret} is not in the owner's namespace, {owner_namespace}. Copy it there, or start the server with --shared-secret-namespace {}.",
                         secret.namespace
                     )));
                 }
-                self.route(secret).await?
+                self.access(secret).await?
             }
         };
         Ok(Session {
@@ -126,19 +126,19 @@ impl ClusterRegistry {
         })
     }
 
-    async fn route(&self, secret: &SecretRef) -> Result<Route> {
+    async fn access(&self, secret: &SecretRef) -> Result<Access> {
         let key = Key::new(&secret.namespace, &secret.name);
-        let cached = self.known.read().get(&key).map(|known| {
-            known.used.store(true, Relaxed);
-            (known.version, known.route.clone())
+        let cached = self.by_secret.read().get(&key).map(|entry| {
+            entry.used.store(true, Relaxed);
+            (entry.version, entry.access.clone())
         });
         match cached {
-            Some((version, route)) if self.secrets.is_current(secret, version).await => route,
-            _ => Box::pin(self.read_route(key, secret)).await,
+            Some((version, access)) if self.secrets.is_current(secret, version).await => access,
+            _ => Box::pin(self.read_access(key, secret)).await,
         }
     }
 
-    async fn read_route(&self, key: Key, name: &SecretRef) -> Result<Route> {
+    async fn read_access(&self, key: Key, name: &SecretRef) -> Result<Access> {
         let attempt = Attempt {
             api: &self.own.api,
             cluster: "the management cluster",
@@ -149,26 +149,31 @@ impl ClusterRegistry {
         // The watch spares later calls this read. Without one, each of them reads again.
         let (read, _) = tokio::join!(self.secrets.read(name), self.secrets.watch(name));
         let Some(secret) = read.map_err(|failure| attempt.failed(&failure))? else {
-            self.known.write().remove(&key);
+            self.by_secret.write().remove(&key);
             return Err(Reason::SecretNotFound.error(format!(
                 "{name} does not exist in the management cluster. Create it, with the infra cluster's kubeconfig under the key `kubeconfig`."
             )));
         };
-        // A rotation never counts against the limit.
-        let replaces = self.known.read().get(&key).is_some_and(|known| known.route.is_ok());
-        let route = self.connect(&secret, name, replaces).await;
-        if route.as_ref().err().is_none_or(|error| error.reason != Reason::Overloaded) {
-            let known = Known {
+        let is_rotation = self.by_secret.read().get(&key).is_some_and(|entry| entry.access.is_ok());
+        let max_clusters = if is_rotation { usize::MAX } else { self.settings.max_clusters };
+        let access = self.connect(&secret, name, max_clusters).await;
+        if access.as_ref().err().is_none_or(|error| error.reason != Reason::Overloaded) {
+            let entry = CachedSecret {
                 version: secret.metadata.resource_version,
-                route: route.clone(),
+                access: access.clone(),
                 used: AtomicBool::new(true),
             };
-            self.known.write().insert(key, known);
+            self.by_secret.write().insert(key, entry);
         }
-        route
+        access
     }
 
-    async fn connect(&self, secret: &Secret, name: &SecretRef, replaces: bool) -> Result<Route> {
+    async fn connect(
+        &self,
+        secret: &Secret,
+        name: &SecretRef,
+        max_clusters: usize,
+    ) -> Result<Access> {
         let credentials = Credentials::read(secret, "kubeconfig")?;
         let named = secret.get("namespace").map(|bytes| {
             String::from_utf8_lossy(bytes).trim_start_matches('\u{feff}').trim().to_owned()
@@ -183,19 +188,19 @@ impl ClusterRegistry {
                 name::DNS_LABEL.expected
             )));
         }
-        let route = |cluster| Route { cluster, default_namespace: namespace.as_str().into() };
+        let access = |cluster| Access { cluster, default_namespace: namespace.as_str().into() };
         if let Some(cluster) =
             self.clusters.read().get(&credentials.fingerprint).and_then(Weak::upgrade)
         {
-            return Ok(route(cluster));
+            return Ok(access(cluster));
         }
         let api = credentials.client().await?;
         let mut clusters = self.clusters.write();
         clusters.retain(|_, cluster| cluster.strong_count() > 0);
         if let Some(cluster) = clusters.get(&credentials.fingerprint).and_then(Weak::upgrade) {
-            return Ok(route(cluster));
+            return Ok(access(cluster));
         }
-        if clusters.len() >= self.settings.max_clusters && !replaces {
+        if clusters.len() >= max_clusters {
             return Err(Reason::Overloaded.error(format!(
                 "{name} cannot be used now: the server has clients for {} sets of credentials, which is its limit. Try again when one has gone idle, or raise --max-clusters.",
                 clusters.len()
@@ -204,20 +209,22 @@ impl ClusterRegistry {
         let landmark = self.landmarks.lock().entry(api.endpoint_hash().into()).or_default().clone();
         let cluster = Arc::new(Cluster::new(api, landmark, self.settings.max_calls_per_cluster));
         clusters.insert(credentials.fingerprint, Arc::downgrade(&cluster));
-        Ok(route(cluster))
+        Ok(access(cluster))
     }
 
     /// Drops the clients and watches that nothing has used since the last sweep.
     pub fn sweep(&self) {
-        self.known
+        self.by_secret
             .write()
-            .retain(|key, known| known.used.swap(false, Relaxed) || self.secrets.is_awaited(key));
+            .retain(|key, entry| entry.used.swap(false, Relaxed) || self.secrets.is_awaited(key));
         self.secrets.sweep();
         self.landmarks.lock().retain(|_, landmark| Arc::strong_count(landmark) > 1);
-        self.all().iter().for_each(|cluster| cluster.sweep());
+        for cluster in self.all() {
+            cluster.sweep();
+        }
     }
 
-    /// Sets the gauges that are counted rather than kept.
+    /// Counts the cached Services into the gauges, before a scrape.
     pub fn measure(&self) {
         let clusters = self.all();
         let mut counts = HashMap::<(&str, State), i64>::new();
@@ -245,7 +252,7 @@ impl ClusterRegistry {
             }
             METRICS.load_balancers.get_or_create(&[("state", state.into())]).set(total);
         }
-        METRICS.clusters.set((clusters.len() - 1).try_into().unwrap_or(i64::MAX));
+        METRICS.cached_clusters.set((clusters.len() - 1).try_into().unwrap_or(i64::MAX));
     }
 
     fn all(&self) -> Vec<Arc<Cluster>> {

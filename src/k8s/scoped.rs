@@ -30,14 +30,15 @@ pub enum Reach {
     Namespace,
 }
 
-type Observer<T> = Arc<dyn Fn(&Signals, Option<&T>, Option<&T>) + Send + Sync>;
+/// The key to wake for an object, given its earlier state.
+type Wakes<T> = fn(Option<&T>, &T) -> Option<Key>;
 
 pub struct Scoped<T> {
     api: Api,
     reach: Reach,
     source: fn(&str) -> Source,
     signals: Signals,
-    observer: Observer<T>,
+    wakes: Wakes<T>,
     /// By namespace; the empty one is the cluster.
     slots: RwLock<HashMap<String, Slot<T>>>,
 }
@@ -56,21 +57,14 @@ impl<T: Record> Scoped<T> {
         reach: Reach,
         source: fn(&str) -> Source,
         signals: &Signals,
-        wakes: fn(Option<&T>, &T) -> Option<Key>,
+        wakes: Wakes<T>,
     ) -> Self {
-        let observer: Observer<T> = Arc::new(move |signals, old, new| {
-            let key = match (old, new) {
-                (_, Some(new)) => wakes(old, new),
-                (old, None) => old.and_then(|old| wakes(None, old)),
-            };
-            key.inspect(|key| signals.wake(key));
-        });
         Self {
             api: api.clone(),
             reach,
             source,
             signals: signals.clone(),
-            observer,
+            wakes,
             slots: RwLock::default(),
         }
     }
@@ -106,8 +100,13 @@ impl<T: Record> Scoped<T> {
     /// Visits the caches that cover `namespace`, including one that is still starting.
     pub fn each(&self, namespace: &str, visit: impl Fn(&Cache<T>)) {
         let slots = self.slots.read();
-        let covering = ["", namespace].into_iter().filter_map(|scope| slots.get(scope));
-        covering.filter(|slot| slot.cache.failure().is_none()).for_each(|slot| visit(&slot.cache));
+        for scope in ["", namespace] {
+            if let Some(slot) = slots.get(scope)
+                && slot.cache.failure().is_none()
+            {
+                visit(&slot.cache);
+            }
+        }
     }
 
     /// Stops the caches that nobody has used since the last sweep and nobody waits on.
@@ -125,7 +124,11 @@ impl<T: Record> Scoped<T> {
         if namespace.is_empty() || (self.reach == Reach::Widest && many()) {
             match self.start_in("").await {
                 Err(failure) if failure.is_forbidden() && !namespace.is_empty() => {}
-                result => return result.inspect(|_| self.drop_narrow()),
+                Err(failure) => return Err(failure),
+                Ok(cache) => {
+                    self.drop_narrow();
+                    return Ok(cache);
+                }
             }
         }
         self.start_in(namespace).await
@@ -168,15 +171,25 @@ impl<T: Record> Scoped<T> {
 
     fn spawn(&self, namespace: &str, started: Instant) -> Slot<T> {
         let cache = Arc::new(Cache::new());
-        let (api, source, scope) =
-            (self.api.clone(), (self.source)(namespace), Key::scope(namespace));
-        let (followed, signals, observer) =
-            (cache.clone(), self.signals.clone(), self.observer.clone());
+        let api = self.api.clone();
+        let source = (self.source)(namespace);
+        let scope = Key::scope(namespace);
+        let followed = cache.clone();
+        let signals = self.signals.clone();
+        let wakes = self.wakes;
         let task = tokio::spawn(async move {
             sleep_until(started).await;
-            let observe = |old: Option<&T>, new: Option<&T>| observer(&signals, old, new);
+            let observe = |old: Option<&T>, new: Option<&T>| {
+                let key = match new {
+                    Some(new) => wakes(old, new),
+                    None => old.and_then(|deleted| wakes(None, deleted)),
+                };
+                if let Some(key) = key {
+                    signals.wake(&key);
+                }
+            };
             let failure = followed.follow(&api, &source, &observe).await;
-            // Only a cache that was in use leaves anyone to tell.
+            // If it never came up, its callers get the failure from `started`.
             if followed.was_live() {
                 tracing::info!(server = api.server(), ?source, %failure, "a watch broke");
                 signals.wake(&scope);

@@ -49,7 +49,9 @@ impl Signals {
             .by_key
             .range((prefix.clone(), 0)..)
             .take_while(|((key, _), _)| prefix.covers(key));
-        covered.for_each(|(_, wakeup)| wakeup.notify_one());
+        for (_, wakeup) in covered {
+            wakeup.notify_one();
+        }
     }
 }
 

@@ -20,14 +20,16 @@ pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
 pub fn period(text: &str) -> Result<Duration, String> {
     let period = humantime::parse_duration(text.trim()).map_err(|error| error.to_string())?;
     let sensible = Duration::from_millis(10)..=Duration::from_hours(24);
-    sensible
-        .contains(&period)
-        .then_some(period)
-        .ok_or_else(|| "expected a time from 10ms to 24h".into())
+    if !sensible.contains(&period) {
+        return Err("expected a time from 10ms to 24h".into());
+    }
+    Ok(period)
 }
 
 pub fn namespace(text: &str) -> Result<String, String> {
-    (DNS_LABEL.holds)(text.trim())
-        .then(|| text.trim().to_owned())
-        .ok_or_else(|| format!("expected {}", DNS_LABEL.expected))
+    let name = text.trim();
+    if !(DNS_LABEL.holds)(name) {
+        return Err(format!("expected {}", DNS_LABEL.expected));
+    }
+    Ok(name.to_owned())
 }

@@ -23,7 +23,7 @@ pub struct Metrics {
     pub load_balancers_by_owner: Family<Labels<2>, Gauge>,
     pub time_to_address: Histogram,
     pub streams: Gauge,
-    pub clusters: Gauge,
+    pub cached_clusters: Gauge,
     pub policy_broken: Gauge,
     pub reconciles: Family<Labels<2>, Counter>,
     pub leader: Gauge,
@@ -44,7 +44,7 @@ impl Metrics {
             load_balancers_by_owner: Family::default(),
             time_to_address: Histogram::new(exponential_buckets(1.0, 2.0, 12)),
             streams: Gauge::default(),
-            clusters: Gauge::default(),
+            cached_clusters: Gauge::default(),
             policy_broken: Gauge::default(),
             reconciles: Family::default(),
             leader: Gauge::default(),
@@ -82,7 +82,7 @@ impl Metrics {
         registry.register(
             "cached_clusters",
             "Sets of infra credentials that have a client",
-            self.clusters.clone(),
+            self.cached_clusters.clone(),
         );
         registry.register(
             "policy_broken",
