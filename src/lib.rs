@@ -7,6 +7,7 @@ mod api;
 mod capi;
 mod cli;
 mod controller;
+mod descriptors;
 mod infra;
 mod k8s;
 mod model;

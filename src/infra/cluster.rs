@@ -164,7 +164,9 @@ impl Cluster {
                     let reached = cache.version();
                     let service = cache.get(&key(&place));
                     let version = service.as_ref().map_or(reached, |service| service.version()).0;
-                    if version >= oldest {
+                    let is_whole = !cache.is_undecodable(&key(&place))
+                        && !service.as_ref().is_some_and(|service| service.is_abridged);
+                    if version >= oldest && is_whole {
                         return Ok(Found { place, service, as_of: version });
                     }
                 }

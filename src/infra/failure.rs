@@ -20,49 +20,47 @@ pub struct Attempt<'a> {
 impl Attempt<'_> {
     pub fn failed(self, failure: &Failure) -> Error {
         let Self { api, cluster, verbs, resource, object } = self;
-        let (reason, what, remedy) = match classify(failure) {
-            reason @ Reason::InfraUnauthorized => (
-                reason,
+        let reason = classify(failure);
+        let (what, remedy) = match (reason, failure) {
+            (_, Failure::OutOfDescriptors(_)) => (
+                "was not asked",
+                "Raise the process's hard limit on open files, or add a replica.".into(),
+            ),
+            (_, Failure::Undecodable(_)) => (
+                "has an object that infralb cannot read",
+                "Correct that value, which `kubectl get -o yaml --show-managed-fields` shows, or delete the object.".into(),
+            ),
+            (Reason::InfraUnauthorized, _) => (
                 "does not accept the credentials",
                 "Renew the token or certificate in the kubeconfig.".into(),
             ),
-            reason @ Reason::InfraForbidden => (
-                reason,
+            (Reason::InfraForbidden, _) => (
                 "forbids it",
                 format!(
                     "Grant {verbs} on `{resource}` to the credentials, and check that the namespace exists."
                 ),
             ),
-            reason @ Reason::NamespaceTerminating => (
-                reason,
+            (Reason::NamespaceTerminating, _) => (
                 "is deleting the namespace",
                 "Wait until it is gone, when it is made again, or use another.".into(),
             ),
-            reason @ Reason::QuotaExceeded => (
-                reason,
+            (Reason::QuotaExceeded, _) => (
                 "has no room for it",
                 "Raise the quota or widen the range, or delete a Service that is no longer needed."
                     .into(),
             ),
-            reason @ Reason::ImmutableField => (
-                reason,
+            (Reason::ImmutableField, _) => (
                 "cannot change that field",
                 "Undo the edit, or delete the load balancer and make it again, with a new address."
                     .into(),
             ),
-            reason @ Reason::InfraRejected => {
-                (reason, "rejects it", "Correct what the message names.".into())
-            }
-            reason @ Reason::Conflict => (
-                reason,
+            (Reason::InfraRejected, _) => ("rejects it", "Correct what the message names.".into()),
+            (Reason::Conflict, _) => (
                 "has it changed by others each time",
                 "Try again, and check what else keeps writing it.".into(),
             ),
-            reason @ Reason::Overloaded => {
-                (reason, "is shedding load", "Try again shortly.".into())
-            }
-            reason => (
-                reason,
+            (Reason::Overloaded, _) => ("is shedding load", "Try again shortly.".into()),
+            _ => (
                 "gives no usable answer",
                 format!(
                     "Check that the API server at {} is healthy, reachable, and the one that the kubeconfig means.",
@@ -81,8 +79,11 @@ impl Attempt<'_> {
 fn classify(failure: &Failure) -> Reason {
     let status = match failure {
         Failure::Refused(status) => status,
-        Failure::Throttled(_) => return Reason::Overloaded,
-        Failure::Unreachable(_) | Failure::Foreign(_) => return Reason::InfraUnreachable,
+        Failure::Throttled(_) | Failure::OutOfDescriptors(_) => return Reason::Overloaded,
+        Failure::Undecodable(_) => return Reason::InfraRejected,
+        Failure::Unreachable(_) | Failure::Foreign(_) | Failure::TooLarge(_) => {
+            return Reason::InfraUnreachable;
+        }
     };
     let says = |words: &[&str]| words.iter().any(|words| status.message.contains(words));
     match status.code {

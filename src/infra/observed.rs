@@ -94,6 +94,16 @@ impl Record for Event {
     fn version(&self) -> ResourceVersion {
         self.metadata.resource_version
     }
+
+    /// Kubernetes does not limit these in an Event of the core API.
+    fn abridge(&mut self) {
+        const MAX_BYTES: usize = 4 << 10;
+        let Self { reason, message, reporting_component, source, .. } = self;
+        for text in [reason, message, reporting_component, &mut source.component] {
+            text.truncate(text.floor_char_boundary(MAX_BYTES));
+            text.shrink_to_fit();
+        }
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -124,6 +134,8 @@ fn is_ready<'de, D: serde::Deserializer<'de>>(conditions: D) -> Result<bool, D::
 }
 
 impl Record for Node {
+    const SKIP_UNDECODABLE: bool = true;
+
     fn key(&self) -> Key {
         Key::new("", &self.metadata.name)
     }

@@ -45,6 +45,8 @@ pub struct Service {
     pub other_writer: Option<Box<str>>,
     /// The hash of a request that this version is known to satisfy.
     pub satisfies: OnceLock<u64>,
+    /// Whether labels and annotations were left out, so that a call has to read it again.
+    pub is_abridged: bool,
 }
 
 /// Unset fields serialize as null, which a merge patch takes as a removal.
@@ -277,12 +279,27 @@ impl Service {
 }
 
 impl Record for Service {
+    const SKIP_UNDECODABLE: bool = true;
+
     fn key(&self) -> Key {
         self.meta.key()
     }
 
     fn version(&self) -> ResourceVersion {
         self.meta.resource_version
+    }
+
+    /// A cache also holds the Services that infralb has nothing to do with.
+    fn abridge(&mut self) {
+        const MAX_BYTES: usize = 16 << 10;
+        let Meta { labels, annotations, .. } = &mut self.meta;
+        let entries = labels.iter().chain(annotations.iter());
+        let bytes: usize = entries.map(|(key, value)| key.len() + value.len()).sum();
+        if bytes > MAX_BYTES && !annotations.contains_key(OWNER) {
+            annotations.clear();
+            labels.retain(|key, _| key.starts_with("cluster.x-k8s.io/"));
+            self.is_abridged = true;
+        }
     }
 }
 
@@ -341,6 +358,7 @@ impl From<Wire> for Service {
             status_written: writes.filter_map(|manager| manager.time).max(),
             other_writer,
             satisfies: OnceLock::new(),
+            is_abridged: false,
             meta: metadata.meta,
             spec,
             ingress: ingress

@@ -1,10 +1,10 @@
 //! Single requests to an API server, each with a deadline and a span.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderMap, Method, Request, Response, StatusCode, header};
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::Incoming;
 use kube::core::params::{DeleteParams, Preconditions};
 use serde::{
@@ -17,8 +17,8 @@ use tower::{BoxError, ServiceExt};
 use tracing::{Instrument, field::Empty};
 
 use super::{
-    Failure, Meta,
-    transport::{Http, Transport},
+    Failure, Meta, Record, ResourceVersion, Stamp,
+    transport::{Http, PoolKey, Transport},
 };
 use crate::{
     model::{CreateToken, name::short_hash, text},
@@ -27,9 +27,13 @@ use crate::{
 
 /// How long any request may take, with its wait in the queue.
 const DEADLINE: Duration = CreateToken::REQUEST_TIMEOUT;
-/// Bounds the connections to one API server.
+/// For one set of credentials.
 const PARALLEL_REQUESTS: usize = 32;
-const MAX_REPLY: usize = 32 << 20;
+/// A request that takes longer stops counting against the connections that credentials share, so
+/// that one owner's slow admission webhook does not hold up the others.
+const SLOW: Duration = Duration::from_secs(1);
+/// etcd stores 1.5 MiB for an object, and JSON can take six bytes for each.
+pub(super) const MAX_REPLY: usize = 32 << 20;
 
 pub(super) const JSON: &str = "application/json";
 
@@ -60,9 +64,9 @@ pub struct Written<T> {
 }
 
 #[derive(Clone)]
-pub struct Api(Arc<Connections>);
+pub struct Api(Arc<Client>);
 
-struct Connections {
+struct Client {
     transport: Transport,
     permits: Semaphore,
     server: String,
@@ -70,7 +74,12 @@ struct Connections {
 }
 
 impl Api {
+    /// With connections of its own.
     pub fn new(config: kube::Config) -> Result<Self, BoxError> {
+        Self::in_pool(config, None)
+    }
+
+    pub(super) fn in_pool(config: kube::Config, pool: Option<PoolKey>) -> Result<Self, BoxError> {
         let url = &config.cluster_url;
         let server =
             format!("{}:{}", url.host().unwrap_or_default(), url.port_u16().unwrap_or(443));
@@ -78,8 +87,8 @@ impl Api {
         let endpoint_hash =
             short_hash(url.to_string().bytes().chain(certificates).collect::<Vec<_>>());
         let permits = Semaphore::new(PARALLEL_REQUESTS);
-        Ok(Self(Arc::new(Connections {
-            transport: Transport::new(config)?,
+        Ok(Self(Arc::new(Client {
+            transport: Transport::new(config, pool)?,
             permits,
             server,
             endpoint_hash,
@@ -106,7 +115,7 @@ impl Api {
 
     /// Something that must be there.
     pub async fn document<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
-        decode(&self.read(path, JSON).await?)
+        decode(&self.read(path, JSON, MAX_REPLY).await?)
     }
 
     pub async fn create<T: DeserializeOwned>(
@@ -141,11 +150,17 @@ impl Api {
             ..DeleteParams::default()
         };
         let request = request(Method::DELETE, path, JSON, JSON, encode(&options))?;
-        decode::<IgnoredAny>(&self.exchange(request).await?.1).map(drop)
+        decode::<IgnoredAny>(&self.exchange(request, MAX_REPLY).await?.1).map(drop)
     }
 
-    pub(super) async fn read(&self, path: &str, accept: &'static str) -> Result<Bytes, Failure> {
-        Ok(self.exchange(request(Method::GET, path, accept, JSON, Bytes::new())?).await?.1)
+    pub(super) async fn read(
+        &self,
+        path: &str,
+        accept: &'static str,
+        max_bytes: usize,
+    ) -> Result<Bytes, Failure> {
+        let request = request(Method::GET, path, accept, JSON, Bytes::new())?;
+        Ok(self.exchange(request, max_bytes).await?.1)
     }
 
     /// Starts a watch. The body comes with the connection that carries it.
@@ -157,7 +172,7 @@ impl Api {
         let request = request(Method::GET, path, accept, JSON, Bytes::new())?;
         let connection =
             self.0.transport.watch_connection().map_err(|error| Failure::unreachable(&*error))?;
-        let response = self.in_time(send(&connection, request)).await?;
+        let response = self.in_time(send(self.0.transport.authorize(&connection), request)).await?;
         Ok((response.into_body(), connection))
     }
 
@@ -170,13 +185,14 @@ impl Api {
         mode: Mode,
     ) -> Result<Written<T>, Failure> {
         let request = request(method, &[path, mode.query()].concat(), JSON, content_type, body)?;
-        let (headers, body) = self.exchange(request).await?;
+        let (headers, body) = self.exchange(request, MAX_REPLY).await?;
         Ok(Written { object: decode(&body)?, warnings: warnings(&headers) })
     }
 
     async fn exchange(
         &self,
         mut request: Request<Full<Bytes>>,
+        max_bytes: usize,
     ) -> Result<(HeaderMap, Bytes), Failure> {
         let span = tracing::debug_span!(
             "kubernetes",
@@ -189,8 +205,8 @@ impl Api {
         telemetry::trace::inject(&span, request.headers_mut());
         // Boxed, so that the thousands of futures that might make a request stay small.
         Box::pin(self.in_time(async {
-            let (head, body) = send(&self.0.transport.requests, request).await?.into_parts();
-            Ok((head.headers, collect(body).await?))
+            let (head, body) = send(self.0.transport.requests.clone(), request).await?.into_parts();
+            Ok((head.headers, collect(body, max_bytes).await?))
         }))
         .instrument(span)
         .await
@@ -201,7 +217,13 @@ impl Api {
         work: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
         let queued = async {
-            let _permit = self.0.permits.acquire().await;
+            let _own = self.0.permits.acquire().await;
+            let shared = self.0.transport.permits().acquire().await;
+            let mut work = pin!(work);
+            if let Ok(result) = timeout(SLOW, &mut work).await {
+                return result;
+            }
+            drop(shared);
             work.await
         };
         timeout(DEADLINE, queued)
@@ -227,16 +249,16 @@ fn request(
         .map_err(|error| Failure::unreachable(&error))
 }
 
-async fn send(http: &Http, request: Request<Full<Bytes>>) -> Result<Response<Incoming>, Failure> {
-    let response =
-        http.clone().oneshot(request).await.map_err(|error| Failure::unreachable(&*error))?;
+async fn send(http: Http, request: Request<Full<Bytes>>) -> Result<Response<Incoming>, Failure> {
+    let response = http.oneshot(request).await.map_err(|error| Failure::unreachable(&*error))?;
     let status = response.status();
     tracing::Span::current().record("http.response.status_code", status.as_u16());
     if status.is_success() {
         return Ok(response);
     }
     let pause = retry_after(response.headers());
-    let failure = Failure::of_reply(status.as_u16(), &collect(response.into_body()).await?);
+    let failure =
+        Failure::of_reply(status.as_u16(), &collect(response.into_body(), MAX_REPLY).await?);
     // Priority and fairness answers in plain text.
     match pause {
         Some(pause) if status == StatusCode::TOO_MANY_REQUESTS => Err(Failure::Throttled(pause)),
@@ -249,18 +271,29 @@ fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     Some(Duration::from_secs(seconds).min(Duration::from_mins(5)))
 }
 
-async fn collect(body: Incoming) -> Result<Bytes, Failure> {
-    let body = Limited::new(body, MAX_REPLY).collect().await;
-    Ok(body.map_err(|error| Failure::unreachable(&*error))?.to_bytes())
+async fn collect(body: Incoming, max_bytes: usize) -> Result<Bytes, Failure> {
+    match Limited::new(body, max_bytes).collect().await {
+        Ok(body) => Ok(body.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => Err(Failure::TooLarge(max_bytes)),
+        Err(error) => Err(Failure::unreachable(&*error)),
+    }
 }
 
 fn encode(object: &impl Serialize) -> Bytes {
     serde_json::to_vec(object).expect("objects have only string keys").into()
 }
 
-/// The parser's error is dropped on purpose: it quotes the reply.
+/// The parser's error quotes the reply, so it is passed on only for a Kubernetes object.
 pub(super) fn decode<'a, T: serde::Deserialize<'a>>(body: &'a [u8]) -> Result<T, Failure> {
-    serde_json::from_slice(body).map_err(|_| Failure::Foreign(200))
+    serde_json::from_slice(body).map_err(|error| match serde_json::from_slice::<Stamp>(body) {
+        Ok(stamp) if stamp.is_named() && stamp.version() != ResourceVersion::default() => {
+            Failure::Undecodable(text::relay(&format!(
+                "{} cannot be decoded: {error}",
+                stamp.key()
+            )))
+        }
+        _ => Failure::Foreign(200),
+    })
 }
 
 fn warnings(headers: &HeaderMap) -> Vec<String> {

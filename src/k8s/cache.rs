@@ -8,7 +8,10 @@ use parking_lot::RwLock;
 use tokio::{sync::watch, time::Instant};
 
 use self::items::Items;
-use super::{Api, Failure, Key, Record, ResourceVersion, Source, feed::Change};
+use super::{
+    Api, Failure, Key, Record, ResourceVersion, Source,
+    feed::{Change, Decoded},
+};
 
 #[derive(Clone)]
 enum Health {
@@ -96,6 +99,11 @@ impl<T: Record> Cache<T> {
         self.items.read().get(key).cloned()
     }
 
+    /// Whether the object of this namespace and name exists, in a state that [`Self::get`] lacks.
+    pub fn is_undecodable(&self, key: &Key) -> bool {
+        self.items.read().undecodable.contains(key)
+    }
+
     /// The objects under `prefix`, in order.
     pub fn under(&self, prefix: &Key) -> Vec<Arc<T>> {
         self.select(prefix, None, usize::MAX, |_| true)
@@ -120,11 +128,7 @@ impl<T: Record> Cache<T> {
 
     /// Records what a request just returned, so that the next read sees it without the watch.
     pub fn wrote(&self, item: &Arc<T>) {
-        self.items.write().wrote(
-            item.key(),
-            item.version(),
-            Some(item.clone()).filter(|item| item.wanted()),
-        );
+        self.items.write().wrote(item.key(), item.version(), item.wanted().then(|| item.clone()));
     }
 
     /// Records that `item`, as it was last seen, has been deleted.
@@ -147,9 +151,14 @@ impl<T: Record> Cache<T> {
     ) -> Result<Infallible, Failure> {
         self.health.send_replace(Health::Starting);
         self.items.write().restart();
-        let (listed, mut version) = api.list_records::<T>(source).await?;
+        let listed = api.list_records::<T>(source).await?;
+        let mut version = listed.version;
         let mut watch = api.watch(source, version).await?;
-        let changes = self.items.write().replace(listed, version);
+        let changes = {
+            let mut items = self.items.write();
+            items.undecodable = listed.undecodable;
+            items.replace(listed.records, version)
+        };
         self.health.send_replace(Health::Live);
         for (old, new) in changes {
             observer.changed(old.as_deref(), new.as_deref());
@@ -157,28 +166,7 @@ impl<T: Record> Cache<T> {
         loop {
             let opened = Instant::now();
             while let Some(change) = watch.next::<T>().await? {
-                let (item, present) = match change {
-                    Change::Put(item) => (item, true),
-                    Change::Gone(item) => (item, false),
-                    Change::Reached(reached) => {
-                        version = reached;
-                        continue;
-                    }
-                };
-                version = item.version();
-                let item = Arc::new(item);
-                let new = (present && item.wanted()).then(|| item.clone());
-                if !present {
-                    observer.deleted(&item);
-                }
-                let Some((old, new)) = self.items.write().saw(item.key(), version, new) else {
-                    continue;
-                };
-                // An object that this process deleted has left the cache already.
-                let old = old.or(Some(item).filter(|item| !present && item.wanted()));
-                if old.is_some() || new.is_some() {
-                    observer.changed(old.as_deref(), new.as_deref());
-                }
+                version = self.apply(change, observer);
             }
             if opened.elapsed() < Duration::from_secs(1) {
                 return Err(Failure::Unreachable("the watch was closed at once".into()));
@@ -188,5 +176,38 @@ impl<T: Record> Cache<T> {
             watch = api.watch(source, version).await?;
             self.health.send_replace(Health::Live);
         }
+    }
+
+    /// Returns how far the watch has come.
+    fn apply(&self, change: Change<T>, observer: &impl Observer<T>) -> ResourceVersion {
+        let (key, version, new, last) = match change {
+            Change::Bookmark(version) => return version,
+            Change::Put(Decoded::Skipped(stamp)) => {
+                self.items.write().undecodable.insert(stamp.key());
+                // Those who wait on it look again, and learn the cause.
+                if let Some(old) = self.get(&stamp.key()) {
+                    observer.changed(Some(&old), Some(&old));
+                }
+                return stamp.version();
+            }
+            Change::Put(Decoded::Record(item)) => {
+                (item.key(), item.version(), item.wanted().then(|| Arc::new(item)), None)
+            }
+            Change::Deleted(Decoded::Skipped(stamp)) => (stamp.key(), stamp.version(), None, None),
+            Change::Deleted(Decoded::Record(item)) => {
+                let item = Arc::new(item);
+                observer.deleted(&item);
+                (item.key(), item.version(), None, item.wanted().then_some(item))
+            }
+        };
+        let difference = self.items.write().saw(key, version, new);
+        if let Some((old, new)) = difference {
+            // An object that this process deleted has left the cache already.
+            let old = old.or(last);
+            if old.is_some() || new.is_some() {
+                observer.changed(old.as_deref(), new.as_deref());
+            }
+        }
+        version
     }
 }

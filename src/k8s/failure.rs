@@ -1,10 +1,10 @@
 //! How a request to Kubernetes fails.
 
-use std::time::Duration;
+use std::{error::Error, time::Duration};
 
-use serde::Deserialize;
+use kube::core::{Status, TypeMeta};
 
-use crate::model::text;
+use crate::{descriptors, model::text};
 
 /// All of its text is safe to pass on.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -21,37 +21,37 @@ pub enum Failure {
     /// The body is left out: a kubeconfig could point at anything that this process can reach.
     #[error("the reply (HTTP {0}) is not one of a Kubernetes API server")]
     Foreign(u16),
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Status {
-    kind: String,
-    api_version: String,
-    pub code: u16,
-    pub message: String,
-    pub details: Details,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Details {
-    pub kind: String,
+    /// The API server has an object with a value that infralb's types cannot hold.
+    #[error("{0}")]
+    Undecodable(String),
+    #[error("the reply is over the limit of {} MiB", .0 >> 20)]
+    TooLarge(usize),
+    /// Nothing was sent.
+    #[error("{0}")]
+    OutOfDescriptors(descriptors::Exhausted),
 }
 
 impl Failure {
     /// Reads the body of a reply that has the error status `code`.
     pub fn of_reply(code: u16, body: &[u8]) -> Self {
+        // `Status` alone would accept any JSON object, from any server.
+        let types = serde_json::from_slice::<TypeMeta>(body);
+        let is_status =
+            types.is_ok_and(|types| types.kind == "Status" && types.api_version == "v1");
         match serde_json::from_slice::<Status>(body) {
-            Ok(status) if status.kind == "Status" && status.api_version == "v1" => {
+            Ok(status) if is_status => {
                 Self::Refused(Box::new(Status { message: text::relay(&status.message), ..status }))
             }
             _ => Self::Foreign(code),
         }
     }
 
-    pub fn unreachable(error: &(dyn std::error::Error + 'static)) -> Self {
-        Self::Unreachable(text::chain(error))
+    pub fn unreachable(error: &(dyn Error + 'static)) -> Self {
+        let mut causes = std::iter::successors(Some(error), |&error| error.source());
+        match causes.find_map(<dyn Error>::downcast_ref) {
+            Some(exhausted) => Self::OutOfDescriptors(*exhausted),
+            None => Self::Unreachable(text::chain(error)),
+        }
     }
 
     /// The code, if the API server itself answered.
@@ -68,6 +68,11 @@ impl Failure {
 
     pub fn is_not_found(&self) -> bool {
         self.code() == Some(404)
+    }
+
+    pub fn is_namespace_missing(&self) -> bool {
+        let Self::Refused(status) = self else { return false };
+        status.code == 404 && status.details.as_ref().is_some_and(|of| of.kind == "namespaces")
     }
 
     pub fn is_conflict(&self) -> bool {

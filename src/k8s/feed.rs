@@ -1,6 +1,6 @@
 //! Lists and watches, as Kubernetes puts them on the wire.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, io, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use http_body_util::BodyExt;
@@ -13,16 +13,18 @@ use tokio_util::{
 };
 
 use super::{
-    Api, Failure, Kind, Record, ResourceVersion, Stamp,
-    api::{JSON, decode},
+    Api, Failure, Key, Kind, Meta, Record, ResourceVersion, Stamp,
+    api::{JSON, MAX_REPLY, decode},
     transport::Http,
 };
-use crate::model::text;
 
-const PAGE: &str = "250";
+/// The most objects on a page.
+const PAGE: usize = 250;
+/// A page that is larger than this is asked for again with fewer objects.
+const MAX_PAGE_BYTES: usize = 8 << 20;
 /// Bounds what a server that is not trusted can make this process read.
 const MAX_PAGES: usize = 2_000;
-const MAX_OBJECT: usize = 4 << 20;
+/// `kube::core` builds no watch of over five minutes, which is why the queries are written here.
 const WATCH_SECONDS: u64 = 1_500;
 
 /// A set of objects to list or watch.
@@ -83,24 +85,67 @@ impl Api {
         Ok(self.pages(source, |raw| decode(raw.get().as_bytes()).map(Some)).await?.0)
     }
 
+    /// As [`Self::list`], but an object that cannot be decoded is left out unless it `matters`.
+    pub async fn list_decodable<T: DeserializeOwned>(
+        &self,
+        source: &Source,
+        matters: impl Fn(&Meta) -> bool,
+    ) -> Result<Vec<T>, Failure> {
+        #[derive(Deserialize)]
+        struct Object {
+            metadata: Meta,
+        }
+        let read = |raw: &RawValue| match decode(raw.get().as_bytes()) {
+            Err(Failure::Undecodable(_))
+                if !matters(&decode::<Object>(raw.get().as_bytes())?.metadata) =>
+            {
+                Ok(None)
+            }
+            object => object.map(Some),
+        };
+        Ok(self.pages(source, read).await?.0)
+    }
+
     pub(super) async fn list_records<T: Record>(
         &self,
         source: &Source,
-    ) -> Result<(Vec<Arc<T>>, ResourceVersion), Failure> {
-        self.pages(source, |raw| Ok(record(raw)?.filter(T::wanted).map(Arc::new))).await
+    ) -> Result<Listed<T>, Failure> {
+        let mut undecodable = BTreeSet::new();
+        let read = |raw: &RawValue| match record::<T>(raw)? {
+            Decoded::Record(record) => Ok(record.wanted().then(|| Arc::new(record))),
+            Decoded::Skipped(stamp) => {
+                undecodable.insert(stamp.key());
+                Ok(None)
+            }
+        };
+        let (records, version) = self.pages(source, read).await?;
+        Ok(Listed { records, undecodable, version })
     }
 
     async fn pages<T>(
         &self,
         source: &Source,
-        read: impl Fn(&RawValue) -> Result<Option<T>, Failure>,
+        mut read: impl FnMut(&RawValue) -> Result<Option<T>, Failure>,
     ) -> Result<(Vec<T>, ResourceVersion), Failure> {
         const METADATA: &str =
             "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
-        let (mut items, mut next) = (Vec::new(), String::new());
+        let accept = if source.only_metadata { METADATA } else { JSON };
+        let mut items = Vec::new();
+        let mut next = String::new();
+        let mut limit = PAGE;
         for _ in 0..MAX_PAGES {
-            let url = source.url(&[("limit", PAGE), ("continue", &next)]);
-            let body = self.read(&url, if source.only_metadata { METADATA } else { JSON }).await?;
+            let url = source.url(&[("limit", &limit.to_string()), ("continue", &next)]);
+            let max_bytes = if limit == 1 { MAX_REPLY } else { MAX_PAGE_BYTES };
+            let body = match self.read(&url, accept, max_bytes).await {
+                Err(Failure::TooLarge(_)) if limit > 1 => {
+                    limit = limit.div_ceil(16);
+                    continue;
+                }
+                body => body?,
+            };
+            if body.len() < MAX_PAGE_BYTES / 4 {
+                limit = PAGE.min(2 * limit);
+            }
             let page: ListPage = decode(&body)?;
             for raw in page.items.unwrap_or_default() {
                 items.extend(read(raw)?);
@@ -133,7 +178,7 @@ impl Api {
             self.open(&url, if source.only_metadata { METADATA } else { JSON }).await?;
         let bytes = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
         let lines =
-            FramedRead::with_capacity(bytes, LinesCodec::new_with_max_length(MAX_OBJECT), 256);
+            FramedRead::with_capacity(bytes, LinesCodec::new_with_max_length(MAX_REPLY), 256);
         let lines = lines.map_err(|error| Failure::unreachable(&error)).boxed();
         Ok(Watch {
             lines,
@@ -143,11 +188,24 @@ impl Api {
     }
 }
 
+pub(super) struct Listed<T> {
+    pub records: Vec<Arc<T>>,
+    /// By namespace and name.
+    pub undecodable: BTreeSet<Key>,
+    pub version: ResourceVersion,
+}
+
+pub(super) enum Decoded<T> {
+    Record(T),
+    /// See [`Record::SKIP_UNDECODABLE`].
+    Skipped(Stamp),
+}
+
 pub(super) enum Change<T> {
-    Put(T),
-    Gone(T),
+    Put(Decoded<T>),
+    Deleted(Decoded<T>),
     /// Nothing to apply, but the watch has come this far.
-    Reached(ResourceVersion),
+    Bookmark(ResourceVersion),
 }
 
 pub(super) struct Watch {
@@ -171,27 +229,25 @@ impl Watch {
             return Ok(None);
         };
         let Line { r#type, object } = decode(line.as_bytes())?;
-        let change = match r#type {
-            "ADDED" | "MODIFIED" => record(object)?.map(Change::Put),
-            "DELETED" => record(object)?.map(Change::Gone),
-            "BOOKMARK" => None,
+        Ok(Some(match r#type {
+            "ADDED" | "MODIFIED" => Change::Put(record(object)?),
+            "DELETED" => Change::Deleted(record(object)?),
+            "BOOKMARK" => Change::Bookmark(decode::<Stamp>(object.get().as_bytes())?.version()),
             _ => return Err(Failure::of_reply(200, object.get().as_bytes())),
-        };
-        match change {
-            Some(change) => Ok(Some(change)),
-            None => Ok(Some(Change::Reached(decode::<Stamp>(object.get().as_bytes())?.version()))),
-        }
+        }))
     }
 }
 
-fn record<T: Record>(raw: &RawValue) -> Result<Option<T>, Failure> {
-    match serde_json::from_str(raw.get()) {
-        Ok(record) => Ok(Some(record)),
-        Err(error) if T::SKIP_UNDECODABLE => {
-            let key = decode::<Stamp>(raw.get().as_bytes())?.key();
-            tracing::warn!(object = %key, error = text::chain(&error), "skipping an object that cannot be decoded");
-            Ok(None)
+fn record<T: Record>(raw: &RawValue) -> Result<Decoded<T>, Failure> {
+    match decode::<T>(raw.get().as_bytes()) {
+        Ok(mut record) => {
+            record.abridge();
+            Ok(Decoded::Record(record))
         }
-        Err(_) => Err(Failure::Foreign(200)),
+        Err(failure @ Failure::Undecodable(_)) if T::SKIP_UNDECODABLE => {
+            tracing::warn!(%failure, "skipping an object");
+            decode(raw.get().as_bytes()).map(Decoded::Skipped)
+        }
+        Err(failure) => Err(failure),
     }
 }

@@ -7,7 +7,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::{Api, Secret};
+use super::{Api, Secret, transport::PoolKey};
 use crate::model::{Error, Reason, Result, SecretRef, text};
 
 const MAX_BYTES: usize = 256 << 10;
@@ -19,26 +19,30 @@ pub type Fingerprint = [u8; 32];
 pub struct Credentials {
     pub fingerprint: Fingerprint,
     pub namespace: Option<String>,
+    pool: PoolKey,
     safe: Kubeconfig,
     origin: SecretRef,
 }
 
 /// What is wrong, as the end of a sentence about the kubeconfig.
-struct Flaw(Reason, String);
+struct Flaw {
+    reason: Reason,
+    words: String,
+}
 
 fn invalid(words: impl Into<String>) -> Flaw {
-    Flaw(Reason::KubeconfigInvalid, words.into())
+    Flaw { reason: Reason::KubeconfigInvalid, words: words.into() }
 }
 
 impl Flaw {
     fn of(self, secret: &SecretRef) -> Error {
-        let remedy = match self.0 {
+        let remedy = match self.reason {
             Reason::KubeconfigUnsafe => {
                 "Use an https server with a token or a client certificate written in the kubeconfig itself (`kubectl config view --minify --flatten`)."
             }
             _ => "Store the output of `kubectl config view --minify --flatten` there.",
         };
-        self.0.error(format!("the kubeconfig in {secret} {}. {remedy}", self.1))
+        self.reason.error(format!("the kubeconfig in {secret} {}. {remedy}", self.words))
     }
 }
 
@@ -92,6 +96,9 @@ impl Credentials {
         )?;
 
         let fingerprint = Sha256::digest(json!([cluster, user]).to_string()).into();
+        let client_key = user.client_key_data.as_ref().map(ExposeSecret::expose_secret);
+        let connection = json!([cluster, user.client_certificate_data, client_key]);
+        let pool = Sha256::digest(connection.to_string()).into();
         let namespace = present(context.namespace.take());
         let safe = Kubeconfig {
             clusters: vec![NamedCluster {
@@ -108,7 +115,7 @@ impl Credentials {
             current_context: Some(current),
             ..Default::default()
         };
-        Ok(Self { fingerprint, namespace, safe, origin: origin.clone() })
+        Ok(Self { fingerprint, namespace, pool, safe, origin: origin.clone() })
     }
 
     /// Makes a client. It connects with its first request.
@@ -125,7 +132,8 @@ impl Credentials {
         };
         let config =
             Config::from_custom_kubeconfig(self.safe.clone(), &KubeConfigOptions::default()).await;
-        Api::new(config.map_err(|error| unusable(&error))?).map_err(|error| unusable(&error))
+        let config = config.map_err(|error| unusable(&error))?;
+        Api::in_pool(config, Some(self.pool)).map_err(|error| unusable(&error))
     }
 }
 
@@ -138,10 +146,8 @@ fn refuse(risks: &[(bool, &str)]) -> Result<(), Flaw> {
     if found.is_empty() {
         return Ok(());
     }
-    Err(Flaw(
-        Reason::KubeconfigUnsafe,
-        format!("is refused, because it would {}", found.join(" and ")),
-    ))
+    let words = format!("is refused, because it would {}", found.join(" and "));
+    Err(Flaw { reason: Reason::KubeconfigUnsafe, words })
 }
 
 /// Copies only the fields that are known to be harmless.
@@ -260,6 +266,25 @@ mod tests {
             format!("{CLEAN}    as: bob\n"),
         ] {
             assert_ne!(parse(other).unwrap().fingerprint, parse(CLEAN).unwrap().fingerprint);
+        }
+    }
+
+    #[test]
+    fn only_what_goes_into_a_header_may_differ_on_one_connection() {
+        let shares = |text: &str| parse(text).unwrap().pool == parse(CLEAN).unwrap().pool;
+        let cluster = |line: &str| CLEAN.replace("    server", &format!("    {line}\n    server"));
+        assert!(
+            shares(&CLEAN.replace("HUSH", "OTHER")) && shares(&format!("{CLEAN}    as: bob\n"))
+        );
+        for other in [
+            CLEAN.replace("infra.test", "b.test"),
+            format!("{CLEAN}    client-certificate-data: QQ==\n"),
+            format!("{CLEAN}    client-key-data: QQ==\n"),
+            cluster("certificate-authority-data: QQ=="),
+            cluster("insecure-skip-tls-verify: true"),
+            cluster("tls-server-name: b.test"),
+        ] {
+            assert!(!shares(&other), "{other}");
         }
     }
 

@@ -173,8 +173,9 @@ pub struct Condition {
 
 /// An object that a [`Cache`](super::Cache) can hold.
 pub trait Record: DeserializeOwned + Send + Sync + 'static {
-    /// Whether one that cannot be decoded is skipped. Otherwise it breaks the cache, which is
-    /// right wherever an object's absence leads to a write.
+    /// Whether one that cannot be decoded is skipped, and left as it was last read. Otherwise it
+    /// breaks the cache. Where an object's absence leads to a write, set this only if the reader
+    /// asks [`Cache::is_undecodable`](super::Cache::is_undecodable).
     const SKIP_UNDECODABLE: bool = false;
 
     fn key(&self) -> Key;
@@ -185,6 +186,9 @@ pub trait Record: DeserializeOwned + Send + Sync + 'static {
     fn wanted(&self) -> bool {
         true
     }
+
+    /// Drops what is too large to keep, before a list or a watch puts it into a cache.
+    fn abridge(&mut self) {}
 }
 
 /// Only an object's name and version.
@@ -199,6 +203,12 @@ struct StampMeta {
     name: Box<str>,
     namespace: Box<str>,
     resource_version: ResourceVersion,
+}
+
+impl Stamp {
+    pub(super) fn is_named(&self) -> bool {
+        !self.metadata.name.is_empty()
+    }
 }
 
 impl Record for Stamp {

@@ -1,9 +1,15 @@
-//! The connections to one API server under one set of credentials.
+//! The connections to an API server, and the credentials that go into each request.
+//!
+//! A token is only a header, so all [`Transport`]s that differ in nothing else share a [`Pool`].
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{Request, Response, Uri};
 use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
@@ -19,47 +25,116 @@ use hyper_util::{
 };
 use kube::{Config, client::ConfigExt};
 use parking_lot::Mutex;
-use tower::{BoxError, ServiceBuilder, util::BoxCloneSyncService};
+use tokio::sync::Semaphore;
+use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn, util::BoxCloneSyncService};
+
+use crate::descriptors;
 
 /// An API server allows 100 streams on a connection unless told otherwise.
 const WATCHES_PER_CONNECTION: usize = 90;
+/// For all the credentials of a pool. Each takes a connection.
+const PARALLEL_REQUESTS: usize = 128;
 /// A connection that has gone silent is given up within twice this.
 const PING: Duration = Duration::from_secs(5);
 
 pub type Http = BoxCloneSyncService<Request<Full<Bytes>>, Response<Incoming>, BoxError>;
 
+/// A hash of all that a connection depends on: the server, how it is verified, and any client certificate.
+pub type PoolKey = [u8; 32];
+
+static POOLS: Mutex<BTreeMap<PoolKey, Weak<Pool>>> = Mutex::new(BTreeMap::new());
+
+pub struct Transport {
+    pool: Arc<Pool>,
+    /// Adds the server's URL and the credentials to each request on a connection.
+    authorize: Box<dyn Fn(Http) -> Http + Send + Sync>,
+    pub requests: Http,
+}
+
 /// Requests use HTTP/1.1, which costs an API server least. Watches share HTTP/2 connections,
 /// whose pings expose a stall that would otherwise look like a quiet cluster.
-pub struct Transport {
+///
+/// An API server closes an HTTP/2 connection after a request with a bad token. A cache lists
+/// before it watches, so such a token fails on a connection that carries nothing else.
+struct Pool {
+    /// Without credentials.
     config: Config,
     tls: rustls::ClientConfig,
-    pub requests: Http,
-    watches: Mutex<Vec<Arc<Http>>>,
+    requests: Http,
+    permits: Semaphore,
+    watches: Mutex<Vec<Weak<Http>>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Requests,
+    Watches,
 }
 
 impl Transport {
-    pub fn new(config: Config) -> Result<Self, BoxError> {
-        let tls = config.rustls_client_config()?;
-        let requests = connect(&config, tls.clone(), false)?;
-        Ok(Self { config, tls, requests, watches: Mutex::default() })
+    pub fn new(config: Config, key: Option<PoolKey>) -> Result<Self, BoxError> {
+        let layers = ServiceBuilder::new()
+            .layer(config.base_uri_layer())
+            .option_layer(config.auth_layer()?)
+            .layer(config.extra_headers_layer()?);
+        let authorize = Box::new(move |http: Http| Http::new(layers.service(http)));
+        let pool = match key {
+            Some(key) => Pool::shared(config, key)?,
+            None => Pool::new(config)?,
+        };
+        Ok(Self { requests: authorize(pool.requests.clone()), authorize, pool })
     }
 
-    /// A connection with room for one more watch, which holds it for as long as it runs.
+    pub fn permits(&self) -> &Semaphore {
+        &self.pool.permits
+    }
+
+    pub fn authorize(&self, connection: &Http) -> Http {
+        (self.authorize)(connection.clone())
+    }
+
+    /// A connection with room for one more watch. It closes when no watch holds it any more.
     pub fn watch_connection(&self) -> Result<Arc<Http>, BoxError> {
-        let mut watches = self.watches.lock();
-        if let Some(connection) = watches
-            .iter()
-            .find(|connection| Arc::strong_count(connection) <= WATCHES_PER_CONNECTION)
-        {
-            return Ok(connection.clone());
+        let Pool { config, tls, watches, .. } = &*self.pool;
+        let mut watches = watches.lock();
+        watches.retain(|connection| connection.strong_count() > 0);
+        let has_room =
+            |connection: &&Weak<Http>| connection.strong_count() < WATCHES_PER_CONNECTION;
+        if let Some(connection) = watches.iter().filter(has_room).find_map(Weak::upgrade) {
+            return Ok(connection);
         }
-        let connection = Arc::new(connect(&self.config, self.tls.clone(), true)?);
-        watches.push(connection.clone());
+        let connection = Arc::new(connect(config, tls.clone(), Purpose::Watches)?);
+        watches.push(Arc::downgrade(&connection));
         Ok(connection)
     }
 }
 
-fn connect(config: &Config, tls: rustls::ClientConfig, http2: bool) -> Result<Http, BoxError> {
+impl Pool {
+    fn new(mut config: Config) -> Result<Arc<Self>, BoxError> {
+        let tls = config.rustls_client_config()?;
+        config.auth_info = kube::config::AuthInfo::default();
+        Ok(Arc::new(Self {
+            requests: connect(&config, tls.clone(), Purpose::Requests)?,
+            config,
+            tls,
+            permits: Semaphore::new(PARALLEL_REQUESTS),
+            watches: Mutex::default(),
+        }))
+    }
+
+    fn shared(config: Config, key: PoolKey) -> Result<Arc<Self>, BoxError> {
+        let mut pools = POOLS.lock();
+        if let Some(pool) = pools.get(&key).and_then(Weak::upgrade) {
+            return Ok(pool);
+        }
+        let pool = Self::new(config)?;
+        pools.retain(|_, pool| pool.strong_count() > 0);
+        pools.insert(key, Arc::downgrade(&pool));
+        Ok(pool)
+    }
+}
+
+fn connect(config: &Config, tls: rustls::ClientConfig, purpose: Purpose) -> Result<Http, BoxError> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
@@ -67,6 +142,13 @@ fn connect(config: &Config, tls: rustls::ClientConfig, http2: bool) -> Result<Ht
     tcp.set_keepalive(Some(2 * PING));
     tcp.set_keepalive_interval(Some(PING));
     tcp.set_keepalive_retries(Some(2));
+    let tcp = service_fn(move |uri: Uri| {
+        let connecting = tcp.clone().oneshot(uri);
+        async move {
+            descriptors::check()?;
+            Ok::<_, BoxError>(connecting.await?)
+        }
+    });
 
     let mut https = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
     if let Some(name) = &config.tls_server_name {
@@ -75,14 +157,10 @@ fn connect(config: &Config, tls: rustls::ClientConfig, http2: bool) -> Result<Ht
     }
     let https = https.enable_http1();
     let Some(url) = &config.proxy_url else {
-        return stack(
-            config,
-            if http2 {
-                https.enable_http2().wrap_connector(tcp)
-            } else {
-                https.wrap_connector(tcp)
-            },
-        );
+        return Ok(match purpose {
+            Purpose::Requests => client(https.wrap_connector(tcp), purpose),
+            Purpose::Watches => client(https.enable_http2().wrap_connector(tcp), purpose),
+        });
     };
     let proxy = Matcher::builder().all(url.to_string()).build().intercept(&config.cluster_url);
     let proxy = proxy
@@ -92,32 +170,22 @@ fn connect(config: &Config, tls: rustls::ClientConfig, http2: bool) -> Result<Ht
     if let Some(credentials) = proxy.basic_auth() {
         tunnel = tunnel.with_auth(credentials.clone());
     }
-    stack(
-        config,
-        if http2 {
-            https.enable_http2().wrap_connector(tunnel)
-        } else {
-            https.wrap_connector(tunnel)
-        },
-    )
+    Ok(match purpose {
+        Purpose::Requests => client(https.wrap_connector(tunnel), purpose),
+        Purpose::Watches => client(https.enable_http2().wrap_connector(tunnel), purpose),
+    })
 }
 
-fn stack(
-    config: &Config,
-    connector: impl Connect + Clone + Send + Sync + 'static,
-) -> Result<Http, BoxError> {
+fn client(connector: impl Connect + Clone + Send + Sync + 'static, purpose: Purpose) -> Http {
+    // hyper counts a connection as idle while no request starts on it, though it carries watches.
+    let idle_timeout = (purpose == Purpose::Requests).then_some(Duration::from_secs(30));
     let client = Client::builder(TokioExecutor::new())
         .timer(TokioTimer::new())
         .pool_timer(TokioTimer::new())
-        .pool_idle_timeout(Duration::from_secs(30))
+        .pool_idle_timeout(idle_timeout)
+        .pool_max_idle_per_host(PARALLEL_REQUESTS)
         .http2_keep_alive_interval(PING)
         .http2_keep_alive_timeout(PING)
         .build(connector);
-    let service = ServiceBuilder::new()
-        .layer(config.base_uri_layer())
-        .option_layer(config.auth_layer()?)
-        .layer(config.extra_headers_layer()?)
-        .map_err(BoxError::from)
-        .service(client);
-    Ok(Http::new(service))
+    Http::new(client.map_err(BoxError::from))
 }

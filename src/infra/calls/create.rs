@@ -42,8 +42,7 @@ pub async fn create(call: &Call, place: &Place) -> Result<Done> {
     }
 
     let mut reply = send(call, place, &creation.wished).await?;
-    if matches!(&reply.result, Err(Failure::Refused(status)) if status.code == 404 && status.details.kind == "namespaces")
-    {
+    if reply.result.as_ref().is_err_and(Failure::is_namespace_missing) {
         let mode = mode(call);
         namespace::create(&call.session, place, &request.target.owner, mode, &call.caller).await?;
         if mode == Mode::DryRun {

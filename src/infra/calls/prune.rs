@@ -8,9 +8,9 @@ use super::delete::{delete, unsettled};
 use crate::{
     infra::{
         Session,
-        service::{MANAGED_BY, MANAGER, Service},
+        service::{MANAGED_BY, MANAGER, OWNER, Service},
     },
-    k8s::{Failure, Kind, Source},
+    k8s::{Failure, Kind, Meta, Source},
     model::{Delete, DeleteOutcome, Deleted, Prune, Pruned, Result, Target},
 };
 
@@ -69,7 +69,8 @@ async fn owned(session: &Session, request: &Prune) -> Result<Vec<Service>> {
     let list = async |namespace: &str| {
         let source =
             Source::new(Kind::SERVICE, namespace).labels(format!("{MANAGED_BY}={MANAGER}"));
-        cluster.api.list::<Service>(&source).await
+        let is_owned = |meta: &Meta| meta.annotation(OWNER) == Some(&request.owner.to_string());
+        cluster.api.list_decodable::<Service>(&source, is_owned).await
     };
     if let Some(namespace) = &request.namespace {
         session.may_reach(namespace)?;

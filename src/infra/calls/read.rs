@@ -112,8 +112,11 @@ async fn page(
         }
         // The credentials may still have `list` without `watch`.
         Err(failure) if failure.is_forbidden() && failure.to_string().contains("cannot watch") => {
-            let mut services: Vec<Arc<Service>> =
-                session.cluster.api.list(&Source::new(Kind::SERVICE, namespace)).await?;
+            let mut services: Vec<Arc<Service>> = session
+                .cluster
+                .api
+                .list_decodable(&Source::new(Kind::SERVICE, namespace), |_| false)
+                .await?;
             services.retain(|service| keep(service) && Some(service.key()) > after);
             services.sort_by_cached_key(|service| service.key());
             Ok(services)

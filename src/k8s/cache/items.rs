@@ -1,7 +1,7 @@
 //! Merges a list, a watch and this process's own writes, whichever order they arrive in.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     ops::Bound::{Excluded, Included, Unbounded},
     sync::Arc,
 };
@@ -12,11 +12,13 @@ pub struct Items<T> {
     entries: BTreeMap<Key, Entry<T>>,
     /// How far the watch has come.
     version: ResourceVersion,
+    /// By namespace and name. An entry for one of these is its last state that could be decoded.
+    pub undecodable: BTreeSet<Key>,
 }
 
 struct Entry<T> {
     version: ResourceVersion,
-    /// `None` hides an object from the watch's older news of it.
+    /// `None` hides a deleted object from older watch events.
     item: Option<Arc<T>>,
     /// Whether it came from a request and the watch has yet to catch up.
     ahead: bool,
@@ -26,7 +28,11 @@ type Difference<T> = (Option<Arc<T>>, Option<Arc<T>>);
 
 impl<T> Default for Items<T> {
     fn default() -> Self {
-        Self { entries: BTreeMap::new(), version: ResourceVersion::default() }
+        Self {
+            entries: BTreeMap::new(),
+            version: ResourceVersion::default(),
+            undecodable: BTreeSet::new(),
+        }
     }
 }
 
@@ -55,7 +61,9 @@ impl<T: Record> Items<T> {
     /// Forgets versions, which go backwards when etcd is restored.
     pub fn restart(&mut self) {
         self.version = ResourceVersion::default();
-        self.entries.values_mut().for_each(|entry| entry.ahead = false);
+        for entry in self.entries.values_mut() {
+            entry.ahead = false;
+        }
     }
 
     pub fn wrote(&mut self, key: Key, version: ResourceVersion, item: Option<Arc<T>>) {
@@ -82,7 +90,10 @@ impl<T: Record> Items<T> {
         item: Option<Arc<T>>,
     ) -> Option<Difference<T>> {
         self.version = version;
-        if let Some(entry) = self.entries.get(&key).filter(|entry| entry.ahead) {
+        self.undecodable.remove(&key);
+        if let Some(entry) = self.entries.get(&key)
+            && entry.ahead
+        {
             let hidden = entry.item.is_none() && item.is_some();
             if entry.version > version || (entry.version == version && hidden) {
                 return None;
@@ -100,7 +111,8 @@ impl<T: Record> Items<T> {
         let mut before = std::mem::take(&mut self.entries);
         let mut changes = Vec::new();
         for item in listed {
-            let (key, current) = (item.key(), item.version());
+            let key = item.key();
+            let current = item.version();
             let entry = match before.remove(&key) {
                 Some(old) if old.version == current || (old.ahead && old.version > current) => old,
                 old => {
