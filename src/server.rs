@@ -1,7 +1,9 @@
 //! `infralb serve`: the gRPC handlers, the layers around them, and their wiring.
 
 mod auth;
+mod budget;
 mod call;
+mod connection;
 mod handlers;
 mod layers;
 pub mod local;
@@ -12,15 +14,15 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
 use futures::FutureExt;
-use tokio::{net::TcpListener, sync::Semaphore};
+use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
-use tonic::{
-    service::LayerExt,
-    transport::{Server, server::TcpIncoming},
-};
-use tower::ServiceBuilder;
+use tonic::transport::Server;
 
-use self::{auth::Authenticator, call::Handlers, layers::Around};
+use self::{
+    auth::Authenticator,
+    budget::{Budgets, Limits},
+    call::Handlers,
+};
 use crate::{
     api::{DESCRIPTORS, v1::load_balancer_service_server::LoadBalancerServiceServer},
     infra::{ClusterRegistry, Policy, Settings, reload_policy},
@@ -29,7 +31,6 @@ use crate::{
     telemetry::{metrics::METRICS, probes},
 };
 
-const MAX_MESSAGE: usize = 1 << 20;
 /// How long calls in flight get after SIGTERM.
 const DRAIN: Duration = Duration::from_secs(15);
 
@@ -70,7 +71,7 @@ pub struct Options {
     /// A namespace whose kubeconfig Secrets every owner may use; may be repeated
     #[arg(long, env = "INFRALB_SHARED_SECRET_NAMESPACE", value_name = "NAMESPACE", value_delimiter = ',', value_parser = flag::namespace)]
     shared_secret_namespace: Vec<String>,
-    /// Calls in flight; one set of infra credentials gets a quarter
+    /// Calls in flight; one caller gets half, and one set of infra credentials a quarter
     #[arg(
         long,
         env = "INFRALB_MAX_CALLS",
@@ -79,7 +80,7 @@ pub struct Options {
         help_heading = "Limits"
     )]
     max_calls: u32,
-    /// Open watches and waits
+    /// Open watches and waits; one caller gets half
     #[arg(
         long,
         env = "INFRALB_MAX_STREAMS",
@@ -152,20 +153,14 @@ pub async fn run(
         (options.auth == Auth::Kubernetes).then_some(api),
         options.auth_cache,
     ));
-    let streams = Arc::new(Semaphore::new(options.max_streams as usize));
-    let handlers = Handlers {
-        registry: registry.clone(),
-        authenticator: authenticator.clone(),
-        streams,
-        stop: stop.clone(),
-    };
-    let service = ServiceBuilder::new()
-        .layer(Around(layers::Observe))
-        .layer(Around(layers::Limit(Arc::new(Semaphore::new(max_calls)))))
-        .layer(Around(layers::Authenticate(authenticator)))
-        .named_layer(
-            LoadBalancerServiceServer::new(handlers).max_decoding_message_size(MAX_MESSAGE),
-        );
+    let budgets = Arc::new(Budgets::new(&Limits {
+        calls: max_calls,
+        streams: options.max_streams as usize,
+        connections_per_caller: connection::share(),
+        has_shares: options.auth == Auth::Kubernetes,
+    }));
+    let handlers =
+        Handlers { registry: registry.clone(), authenticator, budgets, stop: stop.clone() };
 
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_serving::<LoadBalancerServiceServer<Handlers>>().await;
@@ -178,7 +173,7 @@ pub async fn run(
     let router = Server::builder()
         .http2_keepalive_interval(Some(Duration::from_secs(20)))
         .http2_keepalive_timeout(Some(Duration::from_secs(10)))
-        .add_service(service)
+        .add_routes(layers::routes(handlers))
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
@@ -196,7 +191,7 @@ pub async fn run(
     .await?;
     tracing::info!(%address, tls = tls.is_some(), auth = ?options.auth, "serving gRPC");
 
-    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+    let incoming = connection::incoming(listener);
     let drain = async {
         stop.cancelled().await;
         reporter.set_not_serving::<LoadBalancerServiceServer<Handlers>>().await;

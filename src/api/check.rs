@@ -11,6 +11,8 @@ use crate::model::{
 
 /// Keeps the error inside what gRPC clients accept in a trailer.
 const MAX_LISTED: usize = 20;
+/// For a map, whose entries take ten times the memory of their bytes on the wire.
+const MAX_ENTRIES: usize = 1_000;
 
 /// Each method returns a stand-in for a bad value; [`Check::finish`] then discards the result.
 #[derive(Default)]
@@ -64,9 +66,14 @@ impl Check {
 
     /// `None` for zero.
     pub fn port(&mut self, field: impl Display, value: i32) -> Option<u16> {
-        let port = u16::try_from(value)
-            .inspect_err(|_| self.bad(field, format!("{value} must be from 1 to 65535")));
-        port.ok().filter(|&port| port != 0)
+        match u16::try_from(value) {
+            Ok(0) => None,
+            Ok(port) => Some(port),
+            Err(_) => {
+                self.bad(field, format!("{value} must be from 1 to 65535"));
+                None
+            }
+        }
     }
 
     pub fn required_port(&mut self, field: impl Display, value: i32) -> u16 {
@@ -85,7 +92,17 @@ impl Check {
         Vec::new()
     }
 
+    /// The same for a map.
+    pub fn map(&mut self, field: &str, map: Labels) -> Labels {
+        if map.len() <= MAX_ENTRIES {
+            return map;
+        }
+        self.bad(field, format!("has {} entries, over the limit of {MAX_ENTRIES}", map.len()));
+        Labels::new()
+    }
+
     pub fn labels(&mut self, field: &str, labels: Labels) -> Labels {
+        let labels = self.map(field, labels);
         for (key, value) in &labels {
             self.follows(field, key, name::KEY);
             if !(name::WORD.holds)(value) {
@@ -103,7 +120,9 @@ impl Check {
         let more = violations.split_off(violations.len().min(MAX_LISTED)).len();
         let mut listed: Vec<_> =
             violations.iter().map(|bad| format!("{} {}", bad.field, bad.problem)).collect();
-        listed.extend((more > 0).then(|| format!("and {more} more")));
+        if more > 0 {
+            listed.push(format!("and {more} more"));
+        }
         let message = format!(
             "the request is invalid, so nothing was changed: {}. Correct it and call again.",
             listed.join("; ")

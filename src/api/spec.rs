@@ -31,7 +31,7 @@ impl Check {
             ports: self.ports(spec.ports),
             selector,
             labels: self.labels("spec.labels", spec.labels),
-            annotations: spec.annotations,
+            annotations: self.map("spec.annotations", spec.annotations),
             class: self.optional("spec.load_balancer_class", spec.load_balancer_class, name::KEY),
             load_balancer_ip: ip
                 .and_then(|ip| self.parsed("spec.load_balancer_ip", &ip, "an IP address")),

@@ -4,12 +4,13 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use http::HeaderValue;
 use k8s_openapi::api::{
-    authentication::v1::{TokenReview, UserInfo},
-    authorization::v1::SubjectAccessReview,
+    authentication::v1::{TokenReview, TokenReviewSpec, UserInfo},
+    authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec},
 };
+use kube::Resource;
 use moka::future::Cache;
 use parking_lot::Mutex;
-use serde_json::json;
+use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::OnceCell;
 
 use crate::{
@@ -42,13 +43,13 @@ pub struct Authenticator {
 pub struct Caller {
     pub name: Arc<str>,
     /// `None` may do everything.
-    identity: Option<TokenUser>,
+    user: Option<TokenUser>,
 }
 
 struct TokenUser {
     api: Api,
     header: HeaderValue,
-    user: UserInfo,
+    info: UserInfo,
     /// By verb and namespace. They expire with the caller's entry in the cache.
     verdicts: Mutex<HashMap<(Verb, String), Verdict>>,
 }
@@ -62,18 +63,12 @@ fn unknown(why: &str) -> Error {
     ))
 }
 
-fn review_failed(resource: &str, failure: &Failure) -> Error {
-    Reason::InfraUnreachable.error(format!(
-        "the server cannot check its caller with the management cluster ({failure}). Check that cluster's API server, and that infralb may `create` `{resource}`."
-    ))
-}
-
 impl Authenticator {
     pub fn new(api: Option<Api>, period: Duration) -> Self {
         let callers = Cache::builder().max_capacity(MAX_CALLERS).time_to_live(period).build();
         Self {
             api,
-            anyone: Arc::new(Caller { name: "anonymous".into(), identity: None }),
+            anyone: Arc::new(Caller { name: "anonymous".into(), user: None }),
             callers,
             period,
         }
@@ -84,12 +79,22 @@ impl Authenticator {
         self.api.as_ref().map(|_| self.period)
     }
 
+    /// The answer of [`Self::identify`], if that needs no request.
+    pub async fn cached(&self, header: Option<&HeaderValue>) -> Option<Result<Arc<Caller>>> {
+        match (&self.api, header) {
+            (None, _) => Some(Ok(self.anyone.clone())),
+            (Some(_), Some(header)) => self.callers.get(header).await,
+            (Some(_), None) => None,
+        }
+    }
+
     pub async fn identify(&self, header: Option<&HeaderValue>) -> Result<Arc<Caller>> {
-        let Some(api) = &self.api else { return Ok(self.anyone.clone()) };
-        let header = header.ok_or_else(|| unknown("it sent no token"))?;
-        if let Some(known) = self.callers.get(header).await {
+        if let Some(known) = self.cached(header).await {
             return known;
         }
+        let (Some(api), Some(header)) = (&self.api, header) else {
+            return Err(unknown("it sent no token"));
+        };
         // A refusal is cached; a failure to ask is not.
         Box::pin(self.callers.try_get_with_by_ref(header, review(api, header)))
             .await
@@ -98,48 +103,58 @@ impl Authenticator {
 
     /// The same caller, as the management cluster sees it now.
     pub async fn again(&self, caller: &Caller) -> Result<Arc<Caller>> {
-        self.identify(caller.identity.as_ref().map(|identity| &identity.header)).await
+        self.identify(caller.user.as_ref().map(|user| &user.header)).await
     }
 }
 
+fn bearer_token(header: &HeaderValue) -> Option<&str> {
+    let (scheme, token) = header.to_str().ok()?.split_once(' ')?;
+    (scheme.eq_ignore_ascii_case("bearer") && !token.trim().is_empty()).then(|| token.trim())
+}
+
+/// The outer error is a failure to ask, and the inner one a refusal.
 async fn review(api: &Api, header: &HeaderValue) -> Result<Result<Arc<Caller>>> {
-    let parts = header.to_str().ok().and_then(|text| text.split_once(' '));
-    let Some((_, token)) = parts.filter(|(scheme, token)| {
-        scheme.eq_ignore_ascii_case("bearer") && !token.trim().is_empty()
-    }) else {
+    let Some(token) = bearer_token(header) else {
         return Ok(Err(unknown("its authorization is no bearer token")));
     };
-    let question = json!({"spec": {"token": token.trim(), "audiences": [AUDIENCE]}});
-    let answer = api
-        .create::<TokenReview>(
-            "/apis/authentication.k8s.io/v1/tokenreviews",
-            &question,
-            Mode::Store,
-        )
-        .await;
-    let status = answer
-        .map_err(|failure| review_failed("tokenreviews", &failure))?
-        .object
-        .status
-        .unwrap_or_default();
+    let spec =
+        TokenReviewSpec { token: Some(token.into()), audiences: Some(vec![AUDIENCE.into()]) };
+    let review = ask(api, TokenReview { spec, ..TokenReview::default() }).await?;
+    let status = review.status.unwrap_or_default();
     let for_us = status.audiences.iter().flatten().any(|audience| audience == AUDIENCE);
-    let Some(user) = status.user.filter(|_| status.authenticated == Some(true) && for_us) else {
+    let (Some(info), Some(true), true) = (status.user, status.authenticated, for_us) else {
         let words =
             status.error.map_or_else(|| "not authenticated".into(), |words| text::relay(&words));
         return Ok(Err(unknown(&format!("the management cluster refuses its token ({words})"))));
     };
-    let name = text::plain(user.username.as_deref().unwrap_or_default()).into();
-    let identity =
-        TokenUser { api: api.clone(), header: header.clone(), user, verdicts: Mutex::default() };
-    Ok(Ok(Arc::new(Caller { name, identity: Some(identity) })))
+    let name = text::plain(info.username.as_deref().unwrap_or_default()).into();
+    let user =
+        TokenUser { api: api.clone(), header: header.clone(), info, verdicts: Mutex::default() };
+    Ok(Ok(Arc::new(Caller { name, user: Some(user) })))
+}
+
+async fn ask<Review>(api: &Api, review: Review) -> Result<Review>
+where
+    Review: Resource<DynamicType = ()> + Serialize + DeserializeOwned,
+{
+    match api.create(&Review::url_path(&(), None), &review, Mode::Store).await {
+        Ok(answer) => Ok(answer.object),
+        Err(failure @ Failure::OutOfDescriptors(_)) => Err(Reason::Overloaded.error(format!(
+            "the server cannot check its caller ({failure}). Raise its hard limit on open files, or add a replica."
+        ))),
+        Err(failure) => Err(Reason::InfraUnreachable.error(format!(
+            "the server cannot check its caller with the management cluster ({failure}). Check that cluster's API server, and that infralb may `create` `{}`.",
+            Review::plural(&())
+        ))),
+    }
 }
 
 impl Caller {
     /// An empty `namespace` asks about the whole cluster.
     pub async fn may(&self, verb: Verb, namespace: &str) -> Result<bool> {
-        let Some(identity) = &self.identity else { return Ok(true) };
+        let Some(user) = &self.user else { return Ok(true) };
         // The wide question first: one answer then serves a controller's thousands of namespaces.
-        Ok(identity.verdict(verb, "").await? || identity.verdict(verb, namespace).await?)
+        Ok(user.verdict(verb, "").await? || user.verdict(verb, namespace).await?)
     }
 
     pub async fn require(&self, verb: Verb, namespace: &str) -> Result<()> {
@@ -161,25 +176,27 @@ impl Caller {
 impl TokenUser {
     async fn verdict(&self, verb: Verb, namespace: &str) -> Result<bool> {
         let verdict = self.verdicts.lock().entry((verb, namespace.to_owned())).or_default().clone();
-        verdict.get_or_try_init(|| Box::pin(self.ask(verb, namespace))).await.copied()
+        verdict.get_or_try_init(|| Box::pin(self.review(verb, namespace))).await.copied()
     }
 
-    async fn ask(&self, verb: Verb, namespace: &str) -> Result<bool> {
-        let UserInfo { username, uid, groups, extra } = &self.user;
-        let attributes = json!({"group": "infralb.io", "resource": "loadbalancers", "verb": verb.to_string(), "namespace": namespace});
-        let question = json!({"spec": {"user": username, "uid": uid, "groups": groups, "extra": extra, "resourceAttributes": attributes}});
-        let answer = self
-            .api
-            .create::<SubjectAccessReview>(
-                "/apis/authorization.k8s.io/v1/subjectaccessreviews",
-                &question,
-                Mode::Store,
-            )
-            .await;
-        Ok(answer
-            .map_err(|failure| review_failed("subjectaccessreviews", &failure))?
-            .object
-            .status
-            .is_some_and(|status| status.allowed))
+    async fn review(&self, verb: Verb, namespace: &str) -> Result<bool> {
+        let UserInfo { username, uid, groups, extra } = self.info.clone();
+        let attributes = ResourceAttributes {
+            group: Some("infralb.io".into()),
+            resource: Some("loadbalancers".into()),
+            verb: Some(verb.to_string()),
+            namespace: Some(namespace.into()),
+            ..ResourceAttributes::default()
+        };
+        let spec = SubjectAccessReviewSpec {
+            user: username,
+            uid,
+            groups,
+            extra,
+            resource_attributes: Some(attributes),
+            non_resource_attributes: None,
+        };
+        let review = ask(&self.api, SubjectAccessReview { spec, ..Default::default() }).await?;
+        Ok(review.status.is_some_and(|status| status.allowed))
     }
 }

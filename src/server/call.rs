@@ -3,13 +3,16 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
+    sync::OwnedSemaphorePermit,
     time::{Instant, sleep_until},
 };
 use tokio_util::sync::CancellationToken;
 use tonic::Request;
 
-use super::auth::{Authenticator, Caller, Verb};
+use super::{
+    auth::{Authenticator, Caller, Verb},
+    budget::{Budgets, FREE_BYTES_IN_FLIGHT, FREE_BYTES_WAITING, Permit},
+};
 use crate::{
     infra::{ClusterRegistry, Session, Watcher},
     model::{Error, FindingReason, LoadBalancer, Reason, Result, SecretRef, State, Target, Watch},
@@ -19,16 +22,17 @@ use crate::{
 pub struct Handlers {
     pub registry: Arc<ClusterRegistry>,
     pub authenticator: Arc<Authenticator>,
-    pub streams: Arc<Semaphore>,
+    pub budgets: Arc<Budgets>,
     pub stop: CancellationToken,
 }
 
-impl Handlers {
-    pub fn admit_stream(&self) -> Result<OwnedSemaphorePermit> {
-        self.streams.clone().try_acquire_owned().map_err(|_| {
-            Reason::Overloaded.error("the server has as many watches and waits as --max-streams allows. Try again later, raise it, or add a replica.")
-        })
-    }
+/// What the admission layer adds to a request.
+#[derive(Clone)]
+pub struct Admitted {
+    pub caller: Arc<Caller>,
+    pub call: Arc<Permit>,
+    pub bytes: Arc<Permit>,
+    pub message_size: usize,
 }
 
 pub struct Call<'a> {
@@ -36,7 +40,17 @@ pub struct Call<'a> {
     pub caller: Arc<Caller>,
     started: Instant,
     timeout: Option<Duration>,
-    permits: (Option<Arc<OwnedSemaphorePermit>>, Option<OwnedSemaphorePermit>),
+    message_size: usize,
+    _bytes: Arc<Permit>,
+    in_flight: InFlight,
+}
+
+/// The permits of a call that does not wait.
+#[derive(Default)]
+struct InFlight {
+    _of_caller: Option<Arc<Permit>>,
+    of_server: Option<Permit>,
+    of_cluster: Option<OwnedSemaphorePermit>,
 }
 
 impl<'a> Call<'a> {
@@ -45,14 +59,18 @@ impl<'a> Call<'a> {
         request: Request<Wire>,
     ) -> Result<(Self, T)> {
         let (metadata, mut extensions, message) = request.into_parts();
+        let Admitted { caller, call, bytes, message_size } =
+            extensions.remove().expect("the admission layer is in front");
         let call = Self {
             handlers,
-            caller: extensions.remove().expect("the authentication layer is in front"),
+            caller,
             started: Instant::now(),
             timeout: metadata
                 .get("grpc-timeout")
                 .and_then(|value| parse_timeout(value.to_str().ok()?)),
-            permits: (extensions.remove(), None),
+            message_size,
+            _bytes: bytes,
+            in_flight: InFlight { _of_caller: Some(call), ..InFlight::default() },
         };
         Ok((call, message.try_into()?))
     }
@@ -65,8 +83,9 @@ impl<'a> Call<'a> {
         secret: Option<&SecretRef>,
     ) -> Result<Session> {
         self.caller.require(verb, owner_namespace.unwrap_or_default()).await?;
+        self.in_flight.of_server = Some(self.handlers.budgets.calls.take(&self.caller.name, 1)?);
         let session = self.handlers.registry.open(owner_namespace, secret).await?;
-        self.permits.1 = Some(session.admit()?);
+        self.in_flight.of_cluster = Some(session.admit()?);
         Ok(session)
     }
 
@@ -83,10 +102,15 @@ impl<'a> Call<'a> {
     }
 
     /// A call that waits counts as a stream, and no longer as a call in flight.
-    fn begin_wait(&mut self) -> Result<OwnedSemaphorePermit> {
-        let stream = self.handlers.admit_stream()?;
-        self.permits = (None, None);
-        Ok(stream)
+    fn begin_wait(&mut self) -> Result<[Permit; 2]> {
+        let budgets = &self.handlers.budgets;
+        let uncounted = self.message_size.min(FREE_BYTES_IN_FLIGHT);
+        let permits = [
+            budgets.streams.take(&self.caller.name, 1)?,
+            budgets.bytes.take(&self.caller.name, uncounted.saturating_sub(FREE_BYTES_WAITING))?,
+        ];
+        self.in_flight = InFlight::default();
+        Ok(permits)
     }
 
     /// Sleeps for `pause` if that fits in `wait`, and says whether it did.

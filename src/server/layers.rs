@@ -1,128 +1,102 @@
-//! The tower layers around every call: telemetry, the limit on calls, and authentication.
+//! The middleware around every call: telemetry, then admission.
+//!
+//! Admission identifies the caller and reads its message, within that caller's budgets.
+//! Authorization follows in the handlers, because it depends on the message.
 
 use std::{
-    convert::Infallible,
-    sync::Arc,
-    task::{Context, Poll},
-    time::Instant,
+    sync::{Arc, LazyLock},
+    time::{Duration, Instant},
 };
 
-use futures::future::BoxFuture;
-use tokio::sync::Semaphore;
-use tonic::{Code, Status, body::Body};
+use axum::{
+    body::Body,
+    extract::{Request, State},
+    middleware::{Next, from_fn, from_fn_with_state},
+    response::Response,
+};
+use bytes::{Bytes, BytesMut};
+use http_body_util::BodyExt;
+use tokio::time::timeout;
+use tonic::{Code, Status, service::Routes};
 use tonic_types::StatusExt;
-use tower::{Layer, Service};
 use tracing::{Instrument, field::Empty};
 
-use super::auth::Authenticator;
+use super::{
+    auth::Authenticator,
+    budget::{Budgets, FREE_BYTES_IN_FLIGHT, Permit},
+    call::{Admitted, Handlers},
+    connection::Claim,
+};
 use crate::{
-    model::Reason,
+    api::v1::load_balancer_service_server::LoadBalancerServiceServer,
+    model::{Reason, text},
     telemetry::{metrics::METRICS, trace},
 };
 
-type Request = http::Request<Body>;
-type Response = http::Response<Body>;
-type Outcome = Result<Response, Infallible>;
+const MAX_MESSAGE: usize = 1 << 20;
+/// What gRPC puts before a message.
+const PREFIX: usize = 5;
+/// From a call's headers to the end of its message.
+const MESSAGE_DEADLINE: Duration = Duration::from_secs(10);
 
-/// The rest of the stack.
-pub trait Next:
-    Service<Request, Response = Response, Error = Infallible, Future: Send> + Clone + Send + 'static
-{
+/// Stands for the callers on connections that have had no authenticated call yet.
+static UNIDENTIFIED: LazyLock<Arc<str>> = LazyLock::new(|| "the queue of new callers".into());
+
+/// The API, behind its middleware.
+pub fn routes(handlers: Handlers) -> Routes {
+    let admission = Admission {
+        authenticator: handlers.authenticator.clone(),
+        budgets: handlers.budgets.clone(),
+    };
+    let service = LoadBalancerServiceServer::new(handlers).max_decoding_message_size(MAX_MESSAGE);
+    Routes::new(service)
+        .into_axum_router()
+        .route_layer(from_fn_with_state(admission, admit))
+        .route_layer(from_fn(observe))
+        .into()
 }
-impl<
-    S: Service<Request, Response = Response, Error = Infallible, Future: Send>
-        + Clone
-        + Send
-        + 'static,
-> Next for S
-{
-}
 
-/// What one layer does around a call.
-pub trait Step: Clone + Send + 'static {
-    fn run(self, request: Request, next: impl Next) -> impl Future<Output = Outcome> + Send;
-}
+async fn observe(request: Request, next: Next) -> Response {
+    const METHODS: [&str; 8] = [
+        "EnsureLoadBalancer",
+        "DeleteLoadBalancer",
+        "GetEndpoint",
+        "WatchEndpoint",
+        "ListLoadBalancers",
+        "PruneLoadBalancers",
+        "WatchLoadBalancer",
+        "CheckCredentials",
+    ];
+    let method = METHODS
+        .into_iter()
+        .find(|method| request.uri().path().ends_with(method))
+        .unwrap_or("Unknown");
+    let span = tracing::debug_span!(
+        "call",
+        otel.name = format!("infralb.v1.LoadBalancerService/{method}"),
+        otel.kind = "server",
+        otel.status_code = Empty,
+        rpc.system = "grpc",
+        error.type = Empty,
+    );
+    trace::follow(&span, request.headers());
+    let started = Instant::now();
+    let response = next.run(request).instrument(span.clone()).await;
 
-/// Makes a [`Step`] a layer.
-#[derive(Clone)]
-pub struct Around<T>(pub T);
-
-#[derive(Clone)]
-pub struct Wrapped<T, S>(T, S);
-
-impl<T: Step, S> Layer<S> for Around<T> {
-    type Service = Wrapped<T, S>;
-
-    fn layer(&self, next: S) -> Self::Service {
-        Wrapped(self.0.clone(), next)
+    let status = response.extensions().get::<Status>();
+    let info = status.and_then(StatusExt::get_details_error_info);
+    let reason = info.and_then(|info| info.reason.parse::<Reason>().ok()).map_or("", Into::into);
+    if let Some(status) = status {
+        span.record("otel.status_code", "error").record("error.type", reason);
+        tracing::debug!(parent: &span, method, reason, error = status.message(), "a call failed");
     }
-}
-
-impl<T: Step, S: Next> Service<Request> for Wrapped<T, S> {
-    type Response = Response;
-    type Error = Infallible;
-    type Future = BoxFuture<'static, Outcome>;
-
-    /// tonic's services are always ready.
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, request: Request) -> Self::Future {
-        Box::pin(self.0.clone().run(request, self.1.clone()))
-    }
-}
-
-#[derive(Clone)]
-pub struct Observe;
-
-impl Step for Observe {
-    async fn run(self, request: Request, mut next: impl Next) -> Outcome {
-        const METHODS: [&str; 8] = [
-            "EnsureLoadBalancer",
-            "DeleteLoadBalancer",
-            "GetEndpoint",
-            "WatchEndpoint",
-            "ListLoadBalancers",
-            "PruneLoadBalancers",
-            "WatchLoadBalancer",
-            "CheckCredentials",
-        ];
-        let method = METHODS
-            .into_iter()
-            .find(|method| request.uri().path().ends_with(method))
-            .unwrap_or("Unknown");
-        let span = tracing::debug_span!(
-            "call",
-            otel.name = format!("infralb.v1.LoadBalancerService/{method}"),
-            otel.kind = "server",
-            otel.status_code = Empty,
-            rpc.system = "grpc",
-            error.type = Empty,
-        );
-        trace::follow(&span, request.headers());
-        let started = Instant::now();
-        let Ok(response) = next.call(request).instrument(span.clone()).await;
-
-        let status = response.extensions().get::<Status>();
-        let info = status.and_then(StatusExt::get_details_error_info);
-        let reason =
-            info.and_then(|info| info.reason.parse::<Reason>().ok()).map_or("", Into::into);
-        if let Some(status) = status {
-            span.record("otel.status_code", "error").record("error.type", reason);
-            tracing::debug!(parent: &span, method, reason, error = status.message(), "a call failed");
-        }
-        let code = code_name(status.map_or(Code::Ok, Status::code));
-        METRICS
-            .calls
-            .get_or_create(&[("method", method), ("code", code), ("reason", reason)])
-            .inc();
-        METRICS
-            .call_seconds
-            .get_or_create(&[("method", method)])
-            .observe(started.elapsed().as_secs_f64());
-        Ok(response)
-    }
+    let code = code_name(status.map_or(Code::Ok, Status::code));
+    METRICS.calls.get_or_create(&[("method", method), ("code", code), ("reason", reason)]).inc();
+    METRICS
+        .call_seconds
+        .get_or_create(&[("method", method)])
+        .observe(started.elapsed().as_secs_f64());
+    response
 }
 
 fn code_name(code: Code) -> &'static str {
@@ -135,32 +109,65 @@ fn code_name(code: Code) -> &'static str {
     NAMES[code as usize]
 }
 
-/// The permit travels with the request, so that a handler can give it back before it waits.
 #[derive(Clone)]
-pub struct Limit(pub Arc<Semaphore>);
+struct Admission {
+    authenticator: Arc<Authenticator>,
+    budgets: Arc<Budgets>,
+}
 
-impl Step for Limit {
-    async fn run(self, mut request: Request, mut next: impl Next) -> Outcome {
-        let Ok(permit) = self.0.try_acquire_owned() else {
-            let error = Reason::Overloaded.error("the server has as many calls in flight as --max-calls allows. Try again shortly, or add a replica.");
-            return Ok(Status::from(error).into_http());
-        };
-        request.extensions_mut().insert(Arc::new(permit));
-        next.call(request).await
+async fn admit(State(admission): State<Admission>, request: Request, next: Next) -> Response {
+    // Boxed, so that its state is freed before a call begins to wait.
+    match Box::pin(admission.admit(request)).await {
+        Ok(request) => next.run(request).await,
+        Err(status) => status.into_http(),
     }
 }
 
-/// Authorization follows in the handlers, because it depends on the message.
-#[derive(Clone)]
-pub struct Authenticate(pub Arc<Authenticator>);
-
-impl Step for Authenticate {
-    async fn run(self, mut request: Request, mut next: impl Next) -> Outcome {
-        let header = request.headers_mut().remove(http::header::AUTHORIZATION);
-        match self.0.identify(header.as_ref()).await {
-            Ok(caller) => request.extensions_mut().insert(caller),
-            Err(error) => return Ok(Status::from(error).into_http()),
+impl Admission {
+    async fn admit(&self, request: Request) -> Result<Request, Status> {
+        let budgets = &self.budgets;
+        let (mut head, body) = request.into_parts();
+        let Claim(claim) = Claim::of(&head.extensions);
+        let header = head.headers.remove(http::header::AUTHORIZATION);
+        let caller = if let Some(known) = self.authenticator.cached(header.as_ref()).await {
+            known?
+        } else {
+            let payer = claim.get().map_or(&*UNIDENTIFIED, |permit| &permit.caller);
+            let _reviewing = budgets.received_calls.take(payer, 1)?;
+            self.authenticator.identify(header.as_ref()).await?
         };
-        next.call(request).await
+        if claim.get().is_none() {
+            // Where two first calls race, the loser's permit is given back.
+            claim.set(budgets.connections.take(&caller.name, 1)?).ok();
+        }
+        let call = budgets.received_calls.take(&caller.name, 1)?;
+        let mut bytes = budgets.bytes.take(&caller.name, 0)?;
+        let message = timeout(MESSAGE_DEADLINE, read(body, &mut bytes)).await.map_err(|_| {
+            Status::deadline_exceeded(format!(
+                "the request's message did not arrive within {MESSAGE_DEADLINE:?}"
+            ))
+        })??;
+        head.extensions.insert(Admitted {
+            caller,
+            call: Arc::new(call),
+            bytes: Arc::new(bytes),
+            message_size: message.len(),
+        });
+        Ok(Request::from_parts(head, message.into()))
     }
+}
+
+/// Every method takes a single message. One that is too large is cut short, and tonic refuses it.
+async fn read(mut body: Body, permit: &mut Permit) -> Result<Bytes, Status> {
+    let mut message = BytesMut::new();
+    while message.len() <= PREFIX + MAX_MESSAGE
+        && let Some(frame) = body.frame().await
+    {
+        let frame = frame.map_err(|error| Status::cancelled(text::chain(&error)))?;
+        if let Some(data) = frame.data_ref() {
+            permit.grow_to((message.len() + data.len()).saturating_sub(FREE_BYTES_IN_FLIGHT))?;
+            message.extend_from_slice(data);
+        }
+    }
+    Ok(message.freeze())
 }

@@ -3,22 +3,17 @@
 use std::{io, path::Path, sync::Arc, time::Duration};
 
 use hyper_util::rt::TokioIo;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
-use tonic::{
-    service::LayerExt,
-    transport::{Channel, Endpoint, Server},
-};
-use tower::ServiceBuilder;
+use tonic::transport::{Channel, Endpoint, Server};
 
 use super::{
     auth::Authenticator,
+    budget::{Budgets, Limits},
     call::Handlers,
-    layers::{Around, Authenticate},
+    layers,
 };
 use crate::{
-    api::v1::load_balancer_service_server::LoadBalancerServiceServer,
     infra::{ClusterRegistry, Policy, Settings},
     k8s::Api,
 };
@@ -46,28 +41,25 @@ pub fn start(
         }
         Confinement::AsInstalled(path) => path.map(Policy::load).transpose()?.unwrap_or_default(),
     };
-    // Each set of credentials has connections of its own, and a shell allows as few as 256 files.
-    // Where the limit cannot be raised, a call that runs into it says so.
-    let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-
     let unlimited = Semaphore::MAX_PERMITS;
     let settings =
         Settings { shared_namespaces, max_clusters: unlimited, max_calls_per_cluster: unlimited };
-    let anyone = Arc::new(Authenticator::new(None, Duration::ZERO));
-    let handlers = Handlers {
-        registry: ClusterRegistry::new(api, settings, policy),
-        authenticator: anyone.clone(),
-        streams: Arc::new(Semaphore::new(unlimited)),
-        stop: CancellationToken::new(),
+    let limits = Limits {
+        calls: unlimited,
+        streams: unlimited,
+        connections_per_caller: unlimited,
+        has_shares: false,
     };
-    let service = ServiceBuilder::new()
-        .layer(Around(Authenticate(anyone)))
-        .named_layer(LoadBalancerServiceServer::new(handlers));
+    let routes = layers::routes(Handlers {
+        registry: ClusterRegistry::new(api, settings, policy),
+        authenticator: Arc::new(Authenticator::new(None, Duration::ZERO)),
+        budgets: Arc::new(Budgets::new(&limits)),
+        stop: CancellationToken::new(),
+    });
     let connect = tower::service_fn(move |_| {
         let (client, server) = tokio::io::duplex(PIPE_BYTES);
         let incoming = futures::stream::iter([Ok::<_, io::Error>(server)]);
-        tokio::spawn(Server::builder().add_service(service.clone()).serve_with_incoming(incoming));
+        tokio::spawn(Server::builder().add_routes(routes.clone()).serve_with_incoming(incoming));
         async { Ok::<_, io::Error>(TokioIo::new(client)) }
     });
     let endpoint = Endpoint::from_static("http://local").http2_max_header_list_size(64 << 10);

@@ -6,12 +6,13 @@ use std::{
 };
 
 use futures::{StreamExt, future::OptionFuture, stream::BoxStream};
-use tokio::{sync::OwnedSemaphorePermit, time::sleep};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::{
     auth::{Authenticator, Caller, Verb},
+    budget::Permit,
     call::{Call, Handlers, require_visible},
 };
 use crate::{
@@ -30,7 +31,7 @@ struct Stream {
     stop: CancellationToken,
     /// A hash of the last message, and of its Service's version.
     sent: Option<u64>,
-    _permit: OwnedSemaphorePermit,
+    _permit: Permit,
 }
 
 /// Fails, rather than opening, if not even the first state can be had.
@@ -41,7 +42,7 @@ pub async fn open<T: 'static>(
 ) -> Result<Updates<T>> {
     let session = call.open_for(Verb::Watch, &request.target).await?;
     let mut stream = Box::new(Stream {
-        _permit: handlers.admit_stream()?,
+        _permit: handlers.budgets.streams.take(&call.caller.name, 1)?,
         watcher: Watcher::new(&session, request)?,
         caller: call.caller.clone(),
         authenticator: handlers.authenticator.clone(),

@@ -9,22 +9,30 @@ use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::WebPkiClientVerifier,
 };
-use tokio::{net::TcpStream, time::timeout};
+use tokio::time::timeout;
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
+
+use super::connection::Connection;
 
 const HANDSHAKE: Duration = Duration::from_secs(5);
 const PARALLEL_HANDSHAKES: usize = 1_024;
 
 pub struct Acceptor {
-    /// The certificate, the key, and perhaps the clients' CA.
-    paths: Vec<PathBuf>,
-    contents: Vec<Vec<u8>>,
+    paths: Files<PathBuf>,
+    contents: Files<Vec<u8>>,
     config: Arc<ServerConfig>,
+}
+
+#[derive(PartialEq)]
+struct Files<T> {
+    cert: T,
+    key: T,
+    client_ca: Option<T>,
 }
 
 impl Acceptor {
     pub fn new(cert: PathBuf, key: PathBuf, client_ca: Option<PathBuf>) -> anyhow::Result<Self> {
-        let paths: Vec<_> = [cert, key].into_iter().chain(client_ca).collect();
+        let paths = Files { cert, key, client_ca };
         let contents = read(&paths)?;
         Ok(Self { config: configure(&contents)?, paths, contents })
     }
@@ -32,14 +40,14 @@ impl Acceptor {
     /// A handshake that fails or stalls holds up no other.
     pub fn accept(
         mut self,
-        incoming: impl Stream<Item = io::Result<TcpStream>>,
-    ) -> impl Stream<Item = io::Result<TlsStream<TcpStream>>> {
-        let handshakes = incoming.map(move |tcp| {
+        incoming: impl Stream<Item = io::Result<Connection>>,
+    ) -> impl Stream<Item = io::Result<TlsStream<Connection>>> {
+        let handshakes = incoming.map(move |connection| {
             if let Err(error) = self.reload() {
                 tracing::warn!(error = format!("{error:#}"), "keeping the earlier certificate");
             }
             let acceptor = TlsAcceptor::from(self.config.clone());
-            async move { timeout(HANDSHAKE, acceptor.accept(tcp?)).await? }
+            async move { timeout(HANDSHAKE, acceptor.accept(connection?)).await? }
         });
         handshakes.buffer_unordered(PARALLEL_HANDSHAKES).filter(|handshake: &io::Result<_>| {
             if let Err(error) = handshake {
@@ -49,7 +57,7 @@ impl Acceptor {
         })
     }
 
-    /// Three small files cost less than the handshake that follows.
+    /// Runs for each connection: reading three small files costs less than the handshake does.
     fn reload(&mut self) -> anyhow::Result<()> {
         let contents = read(&self.paths)?;
         if contents != self.contents {
@@ -61,11 +69,15 @@ impl Acceptor {
     }
 }
 
-fn read(paths: &[PathBuf]) -> anyhow::Result<Vec<Vec<u8>>> {
-    paths
-        .iter()
-        .map(|path| std::fs::read(path).with_context(|| format!("cannot read {}", path.display())))
-        .collect()
+fn read(paths: &Files<PathBuf>) -> anyhow::Result<Files<Vec<u8>>> {
+    let read = |path: &PathBuf| {
+        std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+    };
+    Ok(Files {
+        cert: read(&paths.cert)?,
+        key: read(&paths.key)?,
+        client_ca: paths.client_ca.as_ref().map(read).transpose()?,
+    })
 }
 
 fn certificates(pem: &[u8], flag: &str) -> anyhow::Result<Vec<CertificateDer<'static>>> {
@@ -76,7 +88,7 @@ fn certificates(pem: &[u8], flag: &str) -> anyhow::Result<Vec<CertificateDer<'st
     found.with_context(|| format!("{flag} holds no PEM certificate"))
 }
 
-fn configure(contents: &[Vec<u8>]) -> anyhow::Result<Arc<ServerConfig>> {
+fn configure(contents: &Files<Vec<u8>>) -> anyhow::Result<Arc<ServerConfig>> {
     #[expect(
         deprecated,
         reason = "ring is the one provider compiled in, and needs no C toolchain beyond cc"
@@ -84,7 +96,7 @@ fn configure(contents: &[Vec<u8>]) -> anyhow::Result<Arc<ServerConfig>> {
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let builder = ServerConfig::builder_with_provider(provider.clone())
         .with_safe_default_protocol_versions()?;
-    let builder = match contents.get(2) {
+    let builder = match &contents.client_ca {
         None => builder.with_no_client_auth(),
         Some(ca) => {
             let mut roots = RootCertStore::empty();
@@ -97,11 +109,11 @@ fn configure(contents: &[Vec<u8>]) -> anyhow::Result<Arc<ServerConfig>> {
         }
     };
     // The parser's error is dropped: it can quote a line of the key.
-    let key = PrivateKeyDer::from_pem_slice(&contents[1])
+    let key = PrivateKeyDer::from_pem_slice(&contents.key)
         .ok()
         .context("--tls-key holds no PEM private key")?;
     let mut config = builder
-        .with_single_cert(certificates(&contents[0], "--tls-cert")?, key)
+        .with_single_cert(certificates(&contents.cert, "--tls-cert")?, key)
         .context("--tls-key does not go with --tls-cert")?;
     config.alpn_protocols = vec![b"h2".to_vec()];
     Ok(Arc::new(config))

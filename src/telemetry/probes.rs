@@ -1,14 +1,24 @@
 //! Serves `/metrics`, `/healthz` and `/readyz`.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{collections::VecDeque, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use axum::{Router, routing::get};
 use http::{StatusCode, header};
+use hyper::server::conn::http1;
+use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use prometheus_client::{encoding::text::encode, registry::Registry};
-use tokio::net::TcpListener;
+use tokio::{
+    net::TcpListener,
+    time::{sleep, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+/// How long a connection may stay open. Each serves one request.
+const DEADLINE: Duration = Duration::from_secs(10);
+/// These have to fit in the reserve of [`crate::descriptors`].
+const MAX_CONNECTIONS: usize = 32;
 
 /// Starts serving in the background. `refresh` runs before each scrape.
 pub async fn serve(
@@ -40,6 +50,37 @@ pub async fn serve(
         .await
         .with_context(|| format!("cannot listen on {address} (--metrics-listen)"))?;
     tracing::info!(address = %listener.local_addr()?, "serving metrics");
-    tokio::spawn(axum::serve(listener, routes).into_future());
+    tokio::spawn(accept(listener, routes));
     Ok(())
+}
+
+/// A new connection displaces the oldest, so that silent ones cannot keep a probe out.
+async fn accept(listener: TcpListener, routes: Router) {
+    let mut open = VecDeque::<AbortOnDropHandle<()>>::new();
+    loop {
+        let tcp = match listener.accept().await {
+            Ok((tcp, _)) => tcp,
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection on the metrics port");
+                sleep(Duration::from_millis(100)).await;
+                continue;
+            }
+        };
+        open.retain(|task| !task.is_finished());
+        if open.len() >= MAX_CONNECTIONS
+            && let Some(oldest) = open.pop_front()
+        {
+            oldest.abort();
+            // Its descriptor is free once it has ended.
+            oldest.await.ok();
+        }
+        let connection = http1::Builder::new()
+            .keep_alive(false)
+            .serve_connection(TokioIo::new(tcp), TowerToHyperService::new(routes.clone()));
+        open.push_back(AbortOnDropHandle::new(tokio::spawn(async move {
+            if let Ok(Err(error)) = timeout(DEADLINE, connection).await {
+                tracing::debug!(%error, "a request on the metrics port failed");
+            }
+        })));
+    }
 }
