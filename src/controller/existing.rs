@@ -7,9 +7,19 @@ use super::{
 };
 use crate::{
     api::v1,
-    capi::{Intent, Placement},
+    capi::{Intent, Placement, Subject},
     reconcile::{Next, Outcome, Reason, Report, Step},
 };
+
+/// Whether `balancer` is another namespace's, and reached with credentials that are not the object's
+/// own. The server shows that only to a caller who may see that namespace, which a controller may.
+pub fn is_neighbours(subject: Subject, balancer: &v1::LoadBalancer) -> bool {
+    let namespace = &subject.object.meta.namespace;
+    let is_own =
+        |secret: v1::SecretRef| secret.namespace.is_empty() || secret.namespace == *namespace;
+    !subject.object.secret().is_some_and(is_own)
+        && balancer.owner().is_some_and(|owner| owner.namespace != *namespace)
+}
 
 /// Publishes the endpoint of the Service `name`.
 pub fn publish(pass: &mut Pass, intent: &Intent, name: &str) -> Step<Outcome> {
@@ -41,6 +51,13 @@ pub fn publish(pass: &mut Pass, intent: &Intent, name: &str) -> Step<Outcome> {
     }
     let (balancer, _) = pass.replies.get(subject.get(&placement))?;
     balancer.namespace().clone_into(&mut placement.namespace);
+    if is_neighbours(subject, &balancer) {
+        let message = format!(
+            "The Service {}/{name}, which infralb.io/existing-service names, belongs to an owner in another namespace. Name another.",
+            placement.namespace
+        );
+        return pass.refuse(Reason::NameTaken, &message);
+    }
     if balancer.state() == v1::State::Absent {
         let message = format!(
             "The Service {}/{name}, which infralb.io/existing-service names, does not exist on the infra cluster. Create it, or correct the name.",

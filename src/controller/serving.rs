@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::{
     decide::Pass,
+    existing::is_neighbours,
     status::{Seen, is_shown},
 };
 use crate::{
@@ -85,7 +86,8 @@ fn judge(pass: &Pass, available: &Report, seen: Seen) -> Step<Option<Report>> {
         (Seen::Nothing, Some(placed)) if available.status != Status::Unknown => {
             match pass.replies.get(subject.get(&placed)).map_err(|action| *action) {
                 Ok((balancer, _))
-                    if placed.existing || balancer.owner() == Some(&subject.owner()) =>
+                    if (placed.existing && !is_neighbours(subject, &balancer))
+                        || balancer.owner() == Some(&subject.owner()) =>
                 {
                     Ok(Some(of_balancer(pass, &balancer)))
                 }

@@ -19,6 +19,7 @@ pub enum Reason {
     InvalidOption,
     WouldDisrupt,
     ServiceNotFound,
+    NameTaken,
     FinalizerPending,
     DryRun,
     TakenOver,

@@ -184,23 +184,30 @@ async fn ensure(
             Err(taken)
         }
         Err(taken) if taken.reason == Reason::NameTaken && session.is_borrowed() => {
-            Err(Box::pin(redact(call, session, &request.target, taken)).await)
+            Err(Box::pin(redact(session, &request.target, taken)).await)
         }
         result => result,
     }
 }
 
-/// Keeps the holder's name out of `taken` unless the caller could read it anyway.
-async fn redact(call: &Call<'_>, session: &Session, target: &Target, taken: Error) -> Error {
+/// Keeps a holder in another namespace out of `taken`. That holds for any caller, since a
+/// controller that may see everything copies the error to an object whose user may not.
+async fn redact(session: &Session, target: &Target, taken: Error) -> Error {
     let request = Get { target: target.clone(), ..Get::default() };
-    let visible = async {
-        require_visible(&call.caller, session, target, &infra::get(session, &request).await?).await
-    };
-    match visible.await {
-        Ok(()) => taken,
-        Err(hidden) if hidden.reason == Reason::CallerForbidden => {
-            Error { message: hidden.message, ..taken }
+    match infra::get(session, &request).await {
+        Ok(held)
+            if held
+                .owner
+                .as_ref()
+                .is_some_and(|owner| owner.namespace != target.owner.namespace) =>
+        {
+            let message = format!(
+                "{} already exists and belongs to an owner in another namespace, so it was left alone. Use another name.",
+                held.place
+            );
+            Error { message, ..taken }
         }
+        Ok(_) => taken,
         Err(gone) if gone.reason == Reason::ServiceNotFound => {
             Error { reason: Reason::Conflict, ..gone }
         }
