@@ -15,6 +15,7 @@ mod guarantees;
 mod harm;
 mod history;
 mod identity;
+mod isolation;
 mod lab;
 mod leader;
 mod lifecycle;

@@ -15,7 +15,8 @@ pub struct Daemon {
     pub process: Process,
     /// A server's gRPC port.
     pub port: u16,
-    metrics_port: u16,
+    /// The port of its metrics and probes.
+    pub metrics_port: u16,
     greeting: &'static str,
     command: Command,
     scratch: Scratch,
