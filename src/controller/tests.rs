@@ -231,10 +231,7 @@ fn a_refusal_is_shown_at_once_and_an_outage_only_after_its_grace() {
 fn a_replaced_object_finds_its_service_and_its_address_again() {
     let replaced = || Case::new().with("", "status", json!({"ready": true}));
     assert_table([
-        (
-            replaced().found(balancer(v1::State::Ready)),
-            format!("patch {}", PUBLISHED.replace(r#","infra":"aa""#, "")),
-        ),
+        (replaced().found(balancer(v1::State::Ready)), format!("patch {PUBLISHED}")),
         (replaced().found(balancer(v1::State::Absent)), "list".into()),
     ]);
 }
