@@ -11,6 +11,7 @@ mod object;
 mod scoped;
 mod secrets;
 mod signals;
+mod tls;
 mod transport;
 
 pub use api::{Api, Mode, Written};

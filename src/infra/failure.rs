@@ -26,6 +26,10 @@ impl Attempt<'_> {
                 "was not asked",
                 "Raise the process's hard limit on open files, or add a replica.".into(),
             ),
+            (_, Failure::Untrusted(_)) => (
+                "has a certificate that the kubeconfig does not trust",
+                "Put the CA that signed it into certificate-authority-data, and a name that it has into server or tls-server-name. Renew it if it has expired.".into(),
+            ),
             (_, Failure::Undecodable(_)) => (
                 "has an object that infralb cannot read",
                 "Correct that value, which `kubectl get -o yaml --show-managed-fields` shows, or delete the object.".into(),
@@ -80,6 +84,7 @@ fn classify(failure: &Failure) -> Reason {
     let status = match failure {
         Failure::Refused(status) => status,
         Failure::Throttled(_) | Failure::OutOfDescriptors(_) => return Reason::Overloaded,
+        Failure::Untrusted(_) => return Reason::KubeconfigInvalid,
         Failure::Undecodable(_) => return Reason::InfraRejected,
         Failure::Unreachable(_) | Failure::Foreign(_) | Failure::TooLarge(_) => {
             return Reason::InfraUnreachable;

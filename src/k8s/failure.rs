@@ -18,6 +18,9 @@ pub enum Failure {
     /// No answer came, so a write may or may not have happened.
     #[error("{0}")]
     Unreachable(String),
+    /// The server's certificate was refused, so nothing was sent.
+    #[error("{0}")]
+    Untrusted(String),
     /// The body is left out: a kubeconfig could point at anything that this process can reach.
     #[error("the reply (HTTP {0}) is not one of a Kubernetes API server")]
     Foreign(u16),
@@ -47,11 +50,15 @@ impl Failure {
     }
 
     pub fn unreachable(error: &(dyn Error + 'static)) -> Self {
-        let mut causes = std::iter::successors(Some(error), |&error| error.source());
-        match causes.find_map(<dyn Error>::downcast_ref) {
-            Some(exhausted) => Self::OutOfDescriptors(*exhausted),
-            None => Self::Unreachable(text::chain(error)),
+        for cause in std::iter::successors(Some(error), |&error| inner(error)) {
+            if let Some(exhausted) = cause.downcast_ref() {
+                return Self::OutOfDescriptors(*exhausted);
+            }
+            if let Some(refusal @ rustls::Error::InvalidCertificate(_)) = cause.downcast_ref() {
+                return Self::Untrusted(text::relay(&refusal.to_string()));
+            }
         }
+        Self::Unreachable(text::chain(error))
     }
 
     /// The code, if the API server itself answered.
@@ -82,5 +89,13 @@ impl Failure {
     /// Whether a list failed because the kind is not served. That 404 can be plain text.
     pub fn is_unserved(&self) -> bool {
         self.is_not_found() || matches!(self, Self::Foreign(404))
+    }
+}
+
+/// The `source` of an I/O error skips the error that it wraps.
+fn inner<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a (dyn Error + 'static)> {
+    match error.downcast_ref::<std::io::Error>() {
+        Some(wrapper) => Some(wrapper.get_ref()?),
+        None => error.source(),
     }
 }

@@ -111,7 +111,7 @@ impl Transport {
 
 impl Pool {
     fn new(mut config: Config) -> Result<Arc<Self>, BoxError> {
-        let tls = config.rustls_client_config()?;
+        let tls = super::tls::client_config(config.clone())?;
         config.auth_info = kube::config::AuthInfo::default();
         Ok(Arc::new(Self {
             requests: connect(&config, tls.clone(), Purpose::Requests)?,
