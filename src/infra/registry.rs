@@ -149,10 +149,13 @@ impl ClusterRegistry {
         // The watch spares later calls this read. Without one, each of them reads again.
         let (read, _) = tokio::join!(self.secrets.read(name), self.secrets.watch(name));
         let Some(secret) = read.map_err(|failure| attempt.failed(&failure))? else {
-            self.by_secret.write().remove(&key);
-            return Err(Reason::SecretNotFound.error(format!(
-                "{name} does not exist in the management cluster. Create it, with the infra cluster's kubeconfig under the key `kubeconfig`."
-            )));
+            let is_going = self.secrets.goes_with_namespace(name).await;
+            let attempt = Attempt { resource: "namespaces", ..attempt };
+            return self.without_secret(
+                &key,
+                name,
+                is_going.map_err(|failure| attempt.failed(&failure))?,
+            );
         };
         let is_rotation = self.by_secret.read().get(&key).is_some_and(|entry| entry.access.is_ok());
         let max_clusters = if is_rotation { usize::MAX } else { self.settings.max_clusters };
@@ -166,6 +169,23 @@ impl ClusterRegistry {
             self.by_secret.write().insert(key, entry);
         }
         access
+    }
+
+    /// Kubernetes deletes a namespace's Secrets together with its clusters, whose Services still have
+    /// to go. So credentials outlast their Secret while its namespace `is_going`, and only then.
+    fn without_secret(&self, key: &Key, name: &SecretRef, is_going: bool) -> Result<Access> {
+        if !is_going {
+            self.by_secret.write().remove(key);
+            return Err(Reason::SecretNotFound.error(format!(
+                "{name} does not exist in the management cluster. Create it, with the infra cluster's kubeconfig under the key `kubeconfig`."
+            )));
+        }
+        match self.by_secret.read().get(key) {
+            Some(last) => last.access.clone(),
+            None => Err(Reason::SecretNotFound.error(format!(
+                "{name} went with its namespace, and this server has no copy. Unless another replica has one, delete the Service on the infra cluster by hand, and then give up on it here."
+            ))),
+        }
     }
 
     async fn connect(

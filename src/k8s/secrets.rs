@@ -13,6 +13,12 @@ use super::{
 use crate::model::SecretRef;
 
 const SECRET: Kind = Kind::new("v1", "Secret", "secrets");
+const NAMESPACE: Kind = Kind::new("v1", "Namespace", "namespaces");
+
+#[derive(Deserialize)]
+struct Namespace {
+    metadata: Meta,
+}
 
 #[derive(Deserialize)]
 pub struct Secret {
@@ -49,6 +55,14 @@ impl Secrets {
 
     pub async fn read(&self, secret: &SecretRef) -> Result<Option<Secret>, Failure> {
         self.api.get(&SECRET.one(&secret.namespace, &secret.name)).await
+    }
+
+    /// Whether the namespace of `secret` is being deleted. False where that may not be read.
+    pub async fn goes_with_namespace(&self, secret: &SecretRef) -> Result<bool, Failure> {
+        match self.api.get::<Namespace>(&NAMESPACE.one("", &secret.namespace)).await {
+            Err(failure) if failure.is_forbidden() => Ok(false),
+            namespace => Ok(namespace?.is_some_and(|namespace| namespace.metadata.is_deleting())),
+        }
     }
 
     /// Whether a copy at `version` is known to be the newest.
