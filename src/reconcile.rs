@@ -15,8 +15,9 @@ mod store;
 mod tasks;
 mod watch;
 
-use std::{net::SocketAddr, time::Duration};
+use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
 
+use futures::future::join_all;
 use tokio_util::sync::CancellationToken;
 
 pub use self::lease::while_leading;
@@ -41,9 +42,9 @@ const CONNECTIONS: usize = 4;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    /// Act only on objects in this namespace [default: all]
-    #[arg(long, env = "INFRALB_NAMESPACE", value_parser = flag::namespace)]
-    namespace: Option<String>,
+    /// Act only on objects in this namespace; may be repeated [default: all]
+    #[arg(long, env = "INFRALB_NAMESPACE", value_delimiter = ',', value_parser = flag::namespace)]
+    namespace: Vec<String>,
     /// Act only while holding a Lease in this process's own namespace
     #[arg(long, env = "INFRALB_LEADER_ELECT", value_parser = clap::builder::BoolishValueParser::new())]
     leader_elect: bool,
@@ -84,28 +85,36 @@ pub enum Error {
     Unsettled,
 }
 
-/// Runs `controller` until `stop`, holding the lease `name` if asked to.
+/// Runs a `controller` for each namespace until `stop`, holding the lease `name` if asked to.
 pub async fn run<F: Future<Output = ()>>(
     name: &str,
     options: Options,
     config: kube::Config,
     metrics_listen: Option<SocketAddr>,
     stop: CancellationToken,
-    controller: impl FnOnce(Context) -> F,
+    controller: impl Fn(Context) -> F,
 ) -> anyhow::Result<()> {
     health::exit_on_panic();
     let context = Context {
         api: Api::new(config.clone()).map_err(anyhow::Error::from_boxed)?,
         client: Client::new(options.remote, CONNECTIONS)?,
-        namespace: options.namespace,
+        namespace: None,
         outage_grace: options.outage_grace,
         resync: options.resync,
     };
     // Controllers with a namespace each must not compete for one lease.
-    let lease = match &context.namespace {
-        Some(namespace) => format!("{name}.{namespace}"),
-        None => name.to_owned(),
+    let namespaces = BTreeSet::from_iter(options.namespace);
+    let lease = match namespaces.first() {
+        Some(namespace) if namespaces.len() == 1 => format!("{name}.{namespace}"),
+        _ => name.to_owned(),
     };
+    let mut contexts: Vec<_> = namespaces
+        .into_iter()
+        .map(|namespace| Context { namespace: Some(namespace), ..context.clone() })
+        .collect();
+    if contexts.is_empty() {
+        contexts.push(context);
+    }
     let stopping = stop.clone();
     let ready = move || {
         if stopping.is_cancelled() { Err("it is shutting down".into()) } else { health::ready() }
@@ -114,7 +123,7 @@ pub async fn run<F: Future<Output = ()>>(
     let work = async {
         METRICS.leader.set(1);
         tracing::info!("{name} is running");
-        stop.run_until_cancelled(controller(context)).await;
+        stop.run_until_cancelled(join_all(contexts.into_iter().map(controller))).await;
     };
     if options.leader_elect {
         return lease::hold(config, lease, &stop, work).await;

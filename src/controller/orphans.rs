@@ -26,6 +26,8 @@ type Places = HashMap<(String, Option<v1::SecretRef>), BTreeSet<String>>;
 pub async fn count(context: &Context, stores: &Stores<'_>) {
     // Kept, since an orphan can be the last user of its credentials.
     let mut places = Places::new();
+    // Each namespace of `--namespace` adds its own count.
+    let mut counted = 0;
     sleep(FIRST.min(context.resync)).await;
     loop {
         for (adapter, store) in stores {
@@ -46,7 +48,11 @@ pub async fn count(context: &Context, stores: &Stores<'_>) {
             }
         }
         match count_gone(context, stores, &list(context, &mut places).await).await {
-            Ok(count) => drop(METRICS.orphans.set(count.try_into().unwrap_or(i64::MAX))),
+            Ok(count) => {
+                let count = count.try_into().unwrap_or(i64::MAX);
+                METRICS.orphans.inc_by(count - counted);
+                counted = count;
+            }
             Err(failure) => tracing::warn!(%failure, "cannot count the orphans"),
         }
         sleep(PERIOD.min(context.resync)).await;

@@ -105,7 +105,8 @@ impl<T: Record> Store<T> {
 #[derive(Clone)]
 pub struct Catalog {
     context: Context,
-    crds: Arc<OnceCell<Store<Stamp>>>,
+    /// `None` where CRDs may not be watched.
+    crds: Arc<OnceCell<Option<Store<Stamp>>>>,
     signals: Signals,
 }
 
@@ -129,15 +130,26 @@ impl Catalog {
     /// False also where CRDs may not be watched; the store then retries instead.
     pub async fn lacks(&self, kind: Kind) -> bool {
         let start = async || {
+            let source = Source::new(CRD, "").only_metadata();
+            let one = source.clone().fields(format!("metadata.name={}", kind.qualified()));
+            if self
+                .context
+                .api
+                .list::<Stamp>(&one)
+                .await
+                .is_err_and(|failure| failure.is_forbidden())
+            {
+                return None;
+            }
             let signals = self.signals.clone();
             let wake = move |_: Option<&Stamp>, new: Option<&Stamp>| {
                 if let Some(crd) = new {
                     signals.wake(&crd.key());
                 }
             };
-            Store::start(&self.context.api, Source::new(CRD, "").only_metadata(), wake)
+            Some(Store::start(&self.context.api, source, wake))
         };
-        let crds = self.crds.get_or_init(start).await;
+        let Some(crds) = self.crds.get_or_init(start).await else { return false };
         crds.started().await.is_ok() && crds.get(&Key::new("", &kind.qualified())).is_none()
     }
 
