@@ -3,6 +3,7 @@
 
 mod adapter;
 mod cluster;
+pub mod extras;
 mod infra_cluster;
 mod intent;
 pub mod options;

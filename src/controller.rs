@@ -1,10 +1,11 @@
 //! `infralb controller`: maps each InfraCluster to calls, and the replies to its endpoint and status.
 //!
-//! This file and `orphans` have all of its I/O. `decide` picks what is due for an object, `manage`, `existing` and
-//! `leave` decide each case, and `status` and `serving` say what the object then shows.
+//! This file, `orphans` and `extras` have all of its I/O. `decide` picks what is due for an object,
+//! `manage`, `existing` and `leave` decide each case, and `status` and `serving` say what it shows.
 
 mod decide;
 mod existing;
+mod extras;
 mod leave;
 mod manage;
 mod orphans;
@@ -35,10 +36,18 @@ const PARALLEL_PASSES: usize = 32;
 /// The objects of [`leave::skipped_finalizer`], until their Services are gone.
 type Unfinalized = Arc<Mutex<HashMap<Key, Arc<InfraCluster>>>>;
 
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct Settings {
+    /// With a KubevirtCluster, delete what CAPK's *-kccm templates have made for it, as CAPK does
+    #[arg(long, env = "INFRALB_DELETE_EXTRA_RESOURCES", value_parser = clap::builder::BoolishValueParser::new())]
+    delete_extra_resources: bool,
+}
+
 /// What the workers of one kind share.
 struct Controller {
     adapter: &'static Adapter,
     context: Context,
+    settings: Settings,
     clusters: Arc<Clusters>,
     objects: Objects<InfraCluster>,
     unfinalized: Unfinalized,
@@ -58,7 +67,7 @@ impl Observer<InfraCluster> for Dispatcher {
     }
 }
 
-pub async fn run(context: Context) {
+pub async fn run(context: Context, settings: Settings) {
     let catalog = Catalog::new(&context);
     let clusters = Arc::new(Clusters::start(&catalog));
     let limiter = Limiter::new(PARALLEL_PASSES);
@@ -72,6 +81,7 @@ pub async fn run(context: Context) {
             Arc::new(Controller {
                 adapter,
                 context: context.clone(),
+                settings,
                 clusters: clusters.clone(),
                 objects,
                 unfinalized,
@@ -125,7 +135,8 @@ impl Worker for ClusterWorker {
     }
 
     async fn reconcile(&mut self) -> Result<Next, Error> {
-        let Controller { adapter, context, clusters, objects, .. } = &*self.controller.clone();
+        let Controller { adapter, context, settings, clusters, objects, .. } =
+            &*self.controller.clone();
         if let Some(next) = self.finish_unfinalized().await? {
             return Ok(next);
         }
@@ -144,6 +155,12 @@ impl Worker for ClusterWorker {
             self.shell.rest();
             tracing::debug!(object = %self.key, version = %object.version(), "reconciled");
             return Ok(Next::OnChange);
+        }
+        let subject = Subject { adapter, object: &object };
+        if settings.delete_extra_resources && !self.state.deleted_extras && extras::are_due(subject)
+        {
+            Box::pin(extras::delete(&context.api, subject)).await?;
+            self.state.deleted_extras = true;
         }
         let reconciled = self.shell.reconcile(
             objects,

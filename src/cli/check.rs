@@ -3,13 +3,18 @@
 //! It makes only dry runs. `forecast` reads their replies, `rbac` turns what is missing into
 //! manifests, and `print` shows both.
 
+mod extras;
 mod forecast;
 mod print;
 mod rbac;
 
-use std::{collections::HashMap, path::PathBuf, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    path::PathBuf,
+    sync::Arc,
+};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use clap::Args;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
@@ -29,6 +34,7 @@ use super::{
 use crate::{
     api::{client::Client, status::CallError, v1},
     capi::{Intent, Placement, TENANT_OWNER},
+    k8s::{Key, Record},
     model::flag,
     server::local::Confinement,
 };
@@ -56,6 +62,8 @@ type Tried = Result<v1::CheckCredentialsResponse, CallError>;
 struct Checker {
     client: Client,
     is_local: bool,
+    /// See [`extras::left_behind`].
+    with_extras: HashSet<Key>,
     /// Clusters that share their credentials and their infra namespace share one call.
     tried: Mutex<HashMap<v1::CheckCredentialsRequest, Arc<OnceCell<Tried>>>>,
 }
@@ -74,7 +82,9 @@ pub async fn run(args: Check, invocation: &Invocation) -> anyhow::Result<Exit> {
     let progress = Progress::start("Listing the clusters")?;
     let fleet = Fleet::read(connection.management().await?, &namespace).await?;
     let members = fleet.members();
-    let checker = Checker { client, is_local, tried: Mutex::default() };
+    let with_extras = extras::left_behind(connection.management().await?, &namespace).await;
+    let with_extras = with_extras.context("cannot list the Deployments")?;
+    let checker = Checker { client, is_local, with_extras, tried: Mutex::default() };
     let jobs = members
         .iter()
         .map(|member| (member.subject.object.meta.key().to_string(), checker.row(*member)));
@@ -130,6 +140,11 @@ impl Checker {
             Ok(placement) => self.dry_run(member, placement).await.or_else(failed)?,
             Err(why) => Outcome::Skipped.because("", why),
         };
+        if row.forecast.outcome != Outcome::Skipped
+            && member.cluster.is_some_and(|cluster| self.with_extras.contains(&cluster.key()))
+        {
+            row.forecast.note(extras::REASON, extras::MESSAGE.into());
+        }
         if let Some((kubeconfig_secret, namespace)) = tenants {
             let owner = Some(v1::Owner { kind: TENANT_OWNER.into(), ..subject.owner() });
             let request = v1::ListLoadBalancersRequest {

@@ -18,6 +18,8 @@ pub enum DaemonCommand {
         daemon: Daemon,
         #[command(flatten)]
         options: reconcile::Options,
+        #[command(flatten)]
+        settings: controller::Settings,
     },
     /// Serve the LoadBalancer Services inside tenant clusters
     TenantController {
@@ -45,16 +47,18 @@ impl DaemonCommand {
                     .await
                 })
             }
-            Self::Controller { daemon, options } => daemon.run(|config, metrics, stop| {
-                reconcile::run(
-                    "infralb-controller",
-                    options,
-                    config,
-                    metrics,
-                    stop,
-                    controller::run,
-                )
-            }),
+            Self::Controller { daemon, options, settings } => {
+                daemon.run(|config, metrics, stop| {
+                    reconcile::run(
+                        "infralb-controller",
+                        options,
+                        config,
+                        metrics,
+                        stop,
+                        move |context| controller::run(context, settings),
+                    )
+                })
+            }
             Self::TenantController { daemon, options, rules } => {
                 daemon.run(|config, metrics, stop| {
                     reconcile::run(
@@ -63,7 +67,7 @@ impl DaemonCommand {
                         config,
                         metrics,
                         stop,
-                        |context| tenant::run(context, rules),
+                        move |context| tenant::run(context, rules.clone()),
                     )
                 })
             }

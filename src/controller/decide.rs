@@ -32,6 +32,7 @@ pub struct Pass<'a> {
 pub struct State {
     /// Whether its Service has been seen, which fixes its place.
     pub has_service: bool,
+    pub deleted_extras: bool,
     /// When `hand-back` was last carried out.
     pub handed_back: Option<Instant>,
     pub serving: Option<Box<serving::Last>>,

@@ -77,8 +77,23 @@ pub fn finalize(pass: &mut Pass) -> Step<Outcome> {
             .first();
         }
     }
+    let read = v1::GetEndpointRequest { r#ref: request.r#ref.clone(), ..Default::default() };
+    let was_upstreams = request.adopt_if.is_some();
     let reply = pass.replies.delete(request)?;
     let findings = Event::of_findings(&reply.findings);
+    // Upstream would have deleted a Service of that name, whatever it selects.
+    if reply.outcome() == v1::DeleteOutcome::NotOwned
+        && was_upstreams
+        && let Ok((left, _)) = pass.replies.get(read)
+        && left.owner().is_none()
+    {
+        let message = format!(
+            "The Service {}/{} stays on the infra cluster, because infralb could not take it over. Delete it if nothing else uses it.",
+            left.namespace(),
+            left.service_name
+        );
+        return release_object(subject, Some(Event::warning(Reason::Abandoned, &message)));
+    }
     if reply.outcome() != v1::DeleteOutcome::Deleting {
         return release_object(subject, findings);
     }
