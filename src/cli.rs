@@ -9,6 +9,7 @@ mod daemon;
 mod daemon_args;
 mod explain;
 mod fleet;
+mod jobs;
 mod kubeconfig;
 mod output;
 mod progress;
@@ -94,6 +95,10 @@ Examples:
     Explain(args::Named),
     #[command(flatten)]
     Daemon(Box<DaemonCommand>),
+    /// List the clusters whose deletion would be stuck without infralb
+    PreUninstall(jobs::PreUninstall),
+    /// Make the Secret with the server's certificate, unless it exists
+    InitTls(jobs::InitTls),
     /// Print a shell's completion script
     #[command(after_help = "Example:
   source <(infralb completion bash)")]
@@ -162,6 +167,8 @@ fn run(command: Command, invocation: &Invocation) -> anyhow::Result<Exit> {
         Command::Prune(args) => once(calls::prune(args)),
         Command::Explain(args) => once(explain::run(args)),
         Command::Daemon(command) => command.run(),
+        Command::PreUninstall(args) => once(jobs::pre_uninstall(args)),
+        Command::InitTls(args) => once(jobs::init_tls(args)),
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "infralb", &mut script);

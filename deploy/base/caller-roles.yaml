@@ -1,3 +1,4 @@
+# Written by deploy/generate from chart/templates/caller-roles.yaml.
 # For another provider. Bind it in the namespaces of its objects, or cluster-wide.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

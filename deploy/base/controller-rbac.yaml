@@ -1,6 +1,7 @@
+# Written by deploy/generate from chart/templates/controller-rbac.yaml.
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: infralb-controller, namespace: infralb-system}
+metadata: {name: infralb-controller, namespace: "infralb-system"}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -15,13 +16,13 @@ rules:
   - apiGroups: [cluster.x-k8s.io]
     resources: [clusters]
     verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
   # To notice a CRD that is installed later.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     verbs: [list, watch]
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create]
   - apiGroups: [infralb.io]
     resources: [loadbalancers]
     verbs: [get, list, watch, update, delete, adopt]
@@ -30,11 +31,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: infralb-controller}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: infralb-controller}
-subjects: [{kind: ServiceAccount, name: infralb-controller, namespace: infralb-system}]
+subjects: [{kind: ServiceAccount, name: infralb-controller, namespace: "infralb-system"}]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-metadata: {name: infralb-controller, namespace: infralb-system}
+metadata: {name: infralb-controller, namespace: "infralb-system"}
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
@@ -42,6 +43,6 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-metadata: {name: infralb-controller, namespace: infralb-system}
+metadata: {name: infralb-controller, namespace: "infralb-system"}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: infralb-controller}
-subjects: [{kind: ServiceAccount, name: infralb-controller, namespace: infralb-system}]
+subjects: [{kind: ServiceAccount, name: infralb-controller, namespace: "infralb-system"}]

@@ -1,6 +1,7 @@
+# Written by deploy/generate from chart/templates/server-rbac.yaml.
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: infralb-server, namespace: infralb-system}
+metadata: {name: infralb-server, namespace: "infralb-system"}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -10,6 +11,10 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, list, watch]
+  # To tell the deletion of a Secret from that of its whole namespace.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]
@@ -21,4 +26,4 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: infralb-server}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: infralb-server}
-subjects: [{kind: ServiceAccount, name: infralb-server, namespace: infralb-system}]
+subjects: [{kind: ServiceAccount, name: infralb-server, namespace: "infralb-system"}]

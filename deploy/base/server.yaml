@@ -1,6 +1,23 @@
+# Written by deploy/generate from chart/templates/server.yaml.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {name: infralb-server, namespace: "infralb-system"}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: infralb, app.kubernetes.io/component: server}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: infralb, namespace: "infralb-system"}
+spec:
+  selector: {app.kubernetes.io/name: infralb, app.kubernetes.io/component: server}
+  ports:
+    - {name: grpc, port: 50051, targetPort: grpc}
+---
 apiVersion: apps/v1
 kind: Deployment
-metadata: {name: infralb-server, namespace: infralb-system}
+metadata: {name: infralb-server, namespace: "infralb-system"}
 spec:
   replicas: 2
   selector:
@@ -15,15 +32,9 @@ spec:
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
-      topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels: {app.kubernetes.io/component: server}
       containers:
         - name: infralb
-          image: infralb:0.1.0
+          image: "infralb:0.1.0"
           args:
             - serve
             - --listen=:50051
@@ -32,6 +43,10 @@ spec:
             - --tls-key=/etc/infralb/tls.key
             - --metrics-listen=:8080
             - --log-format=json
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: metrics, containerPort: 8080}
@@ -40,12 +55,11 @@ spec:
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
           resources:
-            requests: {cpu: 20m, memory: 64Mi}
-            limits: {memory: 1Gi}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+            limits:
+              memory: 1Gi
+            requests:
+              cpu: 20m
+              memory: 64Mi
           volumeMounts:
             - {name: credentials, mountPath: /etc/infralb, readOnly: true}
       volumes:
@@ -54,20 +68,12 @@ spec:
             sources:
               - secret:
                   name: infralb-tls
-                  items: [{key: tls.crt, path: tls.crt}, {key: tls.key, path: tls.key}]
----
-apiVersion: v1
-kind: Service
-metadata: {name: infralb, namespace: infralb-system}
-spec:
-  selector: {app.kubernetes.io/name: infralb, app.kubernetes.io/component: server}
-  ports:
-    - {name: grpc, port: 50051, targetPort: grpc}
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata: {name: infralb-server, namespace: infralb-system}
-spec:
-  maxUnavailable: 1
-  selector:
-    matchLabels: {app.kubernetes.io/name: infralb, app.kubernetes.io/component: server}
+                  items:
+                    - {key: tls.crt, path: tls.crt}
+                    - {key: tls.key, path: tls.key}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app.kubernetes.io/component: server}

@@ -1,6 +1,7 @@
+# Written by deploy/generate from chart/templates/tenant-controller.yaml.
 apiVersion: apps/v1
 kind: Deployment
-metadata: {name: infralb-tenant-controller, namespace: infralb-system}
+metadata: {name: infralb-tenant-controller, namespace: "infralb-system"}
 spec:
   replicas: 2
   selector:
@@ -15,23 +16,21 @@ spec:
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
-      topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels: {app.kubernetes.io/component: tenant-controller}
       containers:
         - name: infralb
-          image: infralb:0.1.0
+          image: "infralb:0.1.0"
           args:
             - tenant-controller
             - --leader-elect
-            - --server=https://infralb.infralb-system.svc:50051
+            - --server=https://infralb:50051
             - --server-ca=/etc/infralb/ca.crt
             - --token-file=/etc/infralb/token
             - --metrics-listen=:8080
             - --log-format=json
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
           ports:
             - {name: metrics, containerPort: 8080}
           livenessProbe:
@@ -39,12 +38,11 @@ spec:
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
           resources:
-            requests: {cpu: 20m, memory: 64Mi}
-            limits: {memory: 1Gi}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+            limits:
+              memory: 1Gi
+            requests:
+              cpu: 20m
+              memory: 64Mi
           volumeMounts:
             - {name: credentials, mountPath: /etc/infralb, readOnly: true}
       volumes:
@@ -54,4 +52,11 @@ spec:
               - serviceAccountToken: {path: token, audience: infralb, expirationSeconds: 3600}
               - secret:
                   name: infralb-tls
-                  items: [{key: ca.crt, path: ca.crt}]
+                  items:
+                    - {key: ca.crt, path: ca.crt}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app.kubernetes.io/component: tenant-controller}

@@ -1,6 +1,7 @@
+# Written by deploy/generate from chart/templates/tenant-controller-rbac.yaml.
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: infralb-tenant-controller, namespace: infralb-system}
+metadata: {name: infralb-tenant-controller, namespace: "infralb-system"}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -16,13 +17,13 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
   # To notice a CRD that is installed later.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     verbs: [list, watch]
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create]
   - apiGroups: [infralb.io]
     resources: [loadbalancers]
     verbs: [get, list, watch, update, delete, adopt]
@@ -31,11 +32,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: infralb-tenant-controller}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: infralb-tenant-controller}
-subjects: [{kind: ServiceAccount, name: infralb-tenant-controller, namespace: infralb-system}]
+subjects: [{kind: ServiceAccount, name: infralb-tenant-controller, namespace: "infralb-system"}]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-metadata: {name: infralb-tenant-controller, namespace: infralb-system}
+metadata: {name: infralb-tenant-controller, namespace: "infralb-system"}
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
@@ -43,6 +44,6 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-metadata: {name: infralb-tenant-controller, namespace: infralb-system}
+metadata: {name: infralb-tenant-controller, namespace: "infralb-system"}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: infralb-tenant-controller}
-subjects: [{kind: ServiceAccount, name: infralb-tenant-controller, namespace: infralb-system}]
+subjects: [{kind: ServiceAccount, name: infralb-tenant-controller, namespace: "infralb-system"}]

@@ -1,14 +1,17 @@
-//! `deploy/`, applied to real API servers. The test stands in for the kubelet and cert-manager.
+//! `deploy/`, applied to real API servers.
+
+mod chart;
+mod kubelet;
+mod walk;
 
 use std::process::Command;
 
 use serde_json::{Value, json};
 use testbed::{
-    Authority, ControlPlane, Daemon, Scratch, Setup, StandIn, crds,
-    fixtures::{kubevirt_cluster, text},
-    path, tool, until,
+    ControlPlane, Scratch, Setup, StandIn, crds, fixtures::kubevirt_cluster, path, tool, until,
 };
 
+use self::kubelet::Kubelet;
 use crate::{lab::*, tenancy::*};
 
 const SYSTEM: &str = "infralb-system";
@@ -19,58 +22,6 @@ async fn kubectl(plane: &ControlPlane, line: &str) {
     command.args(line.split(' '));
     let (code, _, error) = run(command).await;
     assert_eq!(code, 0, "kubectl {line}: {error}");
-}
-
-struct Kubelet<'a> {
-    plane: &'a ControlPlane,
-    authority: Authority,
-    files: Vec<Scratch>,
-}
-
-impl Kubelet<'_> {
-    /// Runs a pod of the Deployment, with its arguments, its volume and its ServiceAccount.
-    async fn run(&mut self, component: &str, servers: &[Daemon]) -> Daemon {
-        let (kube, files) = (self.plane.kube(), Scratch::default());
-        let deployment =
-            format!("/apis/apps/v1/namespaces/{SYSTEM}/deployments/infralb-{component}");
-        let pod = kube.get(&deployment).await["spec"]["template"].take();
-        // The namespace enforces the restricted level on pods, not on Deployments.
-        let metadata = json!({"generateName": "pod-", "namespace": SYSTEM});
-        kube.create(json!({"kind": "Pod", "metadata": metadata, "spec": pod["spec"]})).await;
-
-        let (account, container) =
-            (text(&pod, "/spec/serviceAccountName"), &pod["spec"]["containers"][0]);
-        let serving = self.authority.issue("infralb", "");
-        let issued = json!({"ca.crt": self.authority.pem(), "tls.crt": serving.cert, "tls.key": serving.key});
-        for source in pod["spec"]["volumes"][0]["projected"]["sources"].as_array().unwrap() {
-            if let Some(token) = source.get("serviceAccountToken") {
-                files.write(
-                    text(token, "/path"),
-                    kube.token(SYSTEM, account, &[text(token, "/audience")]).await,
-                );
-            }
-            for item in source["secret"]["items"].as_array().into_iter().flatten() {
-                files.write(text(item, "/path"), issued[text(item, "/key")].as_str().unwrap());
-            }
-        }
-        let urls = servers.iter().map(Daemon::tls_url).collect::<Vec<_>>().join(",");
-        let arguments = container["args"].as_array().unwrap().iter().filter_map(Value::as_str);
-        let arguments =
-            arguments.filter(|argument| !argument.contains("listen=")).map(|argument| {
-                argument
-                    .replace(text(container, "/volumeMounts/0/mountPath"), &files.path(""))
-                    .replace("https://infralb.infralb-system.svc:50051", &urls)
-            });
-        let config = self.plane.account_config(SYSTEM, account).await;
-        let mut command = Command::new(INFRALB);
-        command.args(arguments).env("KUBECONFIG", files.write("kubeconfig", config));
-        let daemon = Daemon::start(command).await;
-        for probe in ["/livenessProbe/httpGet/path", "/readinessProbe/httpGet/path"] {
-            assert_says(&daemon.probe(text(container, probe)).await, &["200 OK"]);
-        }
-        self.files.push(files);
-        daemon
-    }
 }
 
 #[tokio::test]
@@ -95,8 +46,8 @@ async fn the_deployments_do_every_job_with_the_shipped_roles() {
     kubectl(&infra, "apply -k deploy/infra/one-namespace -n narrow").await;
     let _stand_in = StandIn::start(infra.kube());
 
-    let mut kubelet =
-        Kubelet { plane: &management, authority: Authority::default(), files: Vec::new() };
+    let mut kubelet = Kubelet::new(&management, SYSTEM);
+    kubelet.issue_certificate().await;
     let servers = [kubelet.run("server", &[]).await, kubelet.run("server", &[]).await];
     let mut leader = kubelet.run("controller", &servers).await;
     leader.process.says("waiting for the CRD").await;
@@ -166,4 +117,22 @@ async fn the_deployments_do_every_job_with_the_shipped_roles() {
     )
     .await;
     kube.granted(("lab", "provider"), "lab", "update", "loadbalancers.infralb.io").await;
+}
+
+#[tokio::test]
+async fn an_overlay_with_another_namespace_needs_nothing_of_the_usual_one() {
+    let files = Scratch::default();
+    std::os::unix::fs::symlink(std::path::absolute("deploy").unwrap(), files.path("deploy"))
+        .unwrap();
+    files.write("kustomization.yaml", "{namespace: platform, resources: [deploy/with-tenants]}");
+    let mut command = Command::new(tool("kubectl"));
+    command.args(["kustomize", &files.path("")]);
+    let (code, rendered, error) = run(command).await;
+    assert_eq!(code, 0, "{error}");
+
+    // The controllers call the Service by its short name, which the certificate has.
+    assert_eq!(rendered.matches("--server=https://infralb:50051\n").count(), 2);
+    assert_says(&rendered, &["dnsNames:\n  - infralb\n"]);
+    let left: Vec<_> = rendered.lines().filter(|line| line.contains(SYSTEM)).collect();
+    assert_eq!(left, ["  - infralb.infralb-system.svc"]);
 }

@@ -100,7 +100,8 @@ impl ControlPlane {
         if setup.controllers {
             let mut manager = Command::new(tool("kube-controller-manager"));
             manager.args(["--kubeconfig", &plane.kubeconfig(), "--root-ca-file", &plane.scratch.path("ca.crt")]).args([
-                "--controllers=namespace,garbagecollector,endpoint,endpointslice,endpointslicemirroring,resourcequota,serviceaccount,root-ca-cert-publisher",
+                "--controllers=namespace,garbagecollector,endpoint,endpointslice,endpointslicemirroring,resourcequota,serviceaccount,serviceaccount-token,root-ca-cert-publisher",
+                &format!("--service-account-private-key-file={}", plane.scratch.path("server.key")),
                 "--leader-elect=false",
                 "--secure-port=0",
                 "--kube-api-qps=500",

@@ -16,8 +16,9 @@ const KUBERNETES: &str = "1.34.3";
 const ETCD: &str = "3.4.16";
 const GRPCURL: &str = "1.9.3";
 const TRAEFIK: &str = "3.7.1";
+const HELM: &str = "4.2.0";
 
-/// The path of `etcd`, `grpcurl`, `kubectl`, `kube-apiserver`, `kube-controller-manager`,
+/// The path of `etcd`, `grpcurl`, `helm`, `kubectl`, `kube-apiserver`, `kube-controller-manager`,
 /// `kube-proxy` or `traefik`. `INFRALB_TEST_BINARIES` names a folder that has them ready.
 pub fn tool(name: &str) -> PathBuf {
     find(name).unwrap_or_else(|error| panic!("cannot get {name}: {error:#}"))
@@ -33,6 +34,7 @@ fn find(name: &str) -> Result<PathBuf> {
         "etcd" => ("etcd", ETCD),
         "grpcurl" => ("grpcurl", GRPCURL),
         "traefik" => ("traefik", TRAEFIK),
+        "helm" => ("kubernetes-helm", HELM),
         "kubectl" => ("kubernetes-client", KUBERNETES),
         "kube-proxy" => ("kubernetes-node", KUBERNETES),
         _ => ("kubernetes-server", KUBERNETES),
@@ -110,6 +112,11 @@ fn release(name: &str, version: &str) -> Result<Release> {
             }
         }
         "traefik" => anyhow::bail!("install micromamba, or set INFRALB_TEST_BINARIES"),
+        "helm" => {
+            let url = format!("https://get.helm.sh/helm-v{version}-linux-{arch}.tar.gz");
+            let member = Some(format!("linux-{arch}/helm"));
+            Release { checksums: format!("{url}.sha256sum"), url, member }
+        }
         _ => {
             let url = format!("https://dl.k8s.io/release/v{version}/bin/linux/{arch}/{name}");
             Release { checksums: format!("{url}.sha256"), url, member: None }

@@ -1,0 +1,1 @@
+../../infra/roles/roles.yaml

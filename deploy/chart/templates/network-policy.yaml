@@ -1,0 +1,21 @@
+{{- if .Values.networkPolicy.enabled }}
+# Egress stays open: infra and tenant clusters can be anywhere.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: infralb, namespace: {{ include "infralb.namespace" . }}}
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: infralb}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 50051}]
+      from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: infralb}
+        - namespaceSelector:
+            matchLabels: {infralb.io/caller: "true"}
+    - ports: [{port: 8080}]
+      from:
+        - namespaceSelector:
+            matchLabels: {infralb.io/monitoring: "true"}
+{{- end }}

@@ -1,0 +1,3 @@
+{{- if .Values.tenantController.enabled }}
+{{ include "infralb.controller" (dict "root" . "component" "tenant-controller" "values" .Values.tenantController "args" list) }}
+{{- end }}
