@@ -107,6 +107,16 @@ pub fn finding(
         let remedy = "Stop the other writer, or make the two agree. Two management clusters need an infra namespace each.";
         return Some((FindingReason::Contested.finding(message, remedy), left));
     }
+    slices_finding(contests, service, now)
+}
+
+/// The same for its EndpointSlices alone. The server keeps those between calls, so a watch has to
+/// tell of that fight.
+pub fn slices_finding(
+    contests: &Contests,
+    service: &Service,
+    now: Instant,
+) -> Option<(Finding, Duration)> {
     if !service.has_own_slices() {
         return None;
     }
@@ -116,7 +126,8 @@ pub fn finding(
         .filter_map(|verb| contests.standing(&slices_key(service, verb), 0, now))
         .max()?;
     let message = format!(
-        "Another writer keeps undoing infralb's changes to the EndpointSlices of {place}, so infralb is backing off."
+        "Another writer keeps undoing infralb's changes to the EndpointSlices of {}, so infralb is backing off.",
+        service.place()
     );
     let remedy = "Stop the other writer. In cloud-provider-kubevirt, turn enableEPSController off.";
     Some((FindingReason::Contested.finding(message, remedy), left))

@@ -2,14 +2,17 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::{sync::Notify, time::timeout};
+use tokio::{
+    sync::Notify,
+    time::{Instant, timeout},
+};
 
 use super::inspect;
 use crate::{
     infra::{
         Session,
         cluster::{self, Read},
-        describe,
+        contest, describe,
         observed::cluster_key,
     },
     k8s::{Key, Subscription},
@@ -28,7 +31,7 @@ pub struct Watcher {
     backends: bool,
     /// Held while the Service has no backend, whose VMs may turn up in another namespace.
     pod_changes: Option<Subscription>,
-    /// Whether something that the last look needed had no watch.
+    /// Whether the last look showed something that no watch follows.
     polls: bool,
 }
 
@@ -80,6 +83,12 @@ impl Watcher {
             self.pod_changes = pods.map(|key| cluster.pod_signals.subscribe(key, &self.wakeup));
             inspect::from_caches(&self.session, &service, 0, &mut balancer).await;
             self.pod_changes.take_if(|_| balancer.backends.is_none_or(|count| count.total > 0));
+            let fight = contest::slices_finding(&cluster.contests.lock(), &service, Instant::now());
+            if let Some((finding, _)) = fight {
+                balancer.findings.push(finding);
+                // Nothing announces its end.
+                self.polls = true;
+            }
         }
         self.polls |= balancer.findings.iter().any(|finding| {
             matches!(
