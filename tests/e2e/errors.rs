@@ -372,5 +372,5 @@ async fn an_unreachable_cluster_is_named_with_the_cause() {
             target(request).kubeconfig_secret.as_mut().unwrap().name = "other-ca".into();
         })
         .await;
-    assert_error(result, Code::Unavailable, "INFRA_UNREACHABLE", &["certificate"]);
+    assert_error(result, Code::FailedPrecondition, "KUBECONFIG_INVALID", &["does not trust"]);
 }

@@ -57,7 +57,7 @@ async fn capks_extra_resources_go_with_their_own_cluster_once_that_is_switched_o
 
 #[tokio::test]
 async fn a_service_that_could_not_be_taken_over_is_named_when_its_cluster_goes() {
-    let lab = Lab::new("not-taken").await;
+    let lab = Lab::new("never-taken").await;
     lab.infra.namespace(lab.ns).await;
     let mut service = capk::service(lab.ns, "prod");
     service["spec"]["selector"] = json!({"app": "haproxy"});
@@ -70,7 +70,7 @@ async fn a_service_that_could_not_be_taken_over_is_named_when_its_cluster_goes()
 
     lab.management.delete(&object).await;
     lab.management.vanishes(&object).await;
-    lab.management.event(lab.ns, "prod", "Abandoned: The Service not-taken/prod-lb stays").await;
+    lab.management.event(lab.ns, "prod", "Abandoned: The Service never-taken/prod-lb stays").await;
     let kept: Value = lab.infra.get(&path("services", lab.ns, "prod-lb")).await;
     assert_eq!(text(&kept, "/metadata/uid"), text(&service, "/metadata/uid"));
 }

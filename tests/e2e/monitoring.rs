@@ -142,9 +142,6 @@ async fn make_clusters(lab: &Lab, dead: &Proxy) {
 }
 
 async fn make_tenant_services(lab: &Lab, tenant: &tenancy::Tenant) {
-    let labels =
-        json!({"cluster.x-k8s.io/cluster-name": "prod", "cluster.x-k8s.io/role": "worker"});
-    lab.infra.vm_pod(lab.ns, "worker", labels, "10.244.9.3", true).await;
     let fine = lab.service(&tenant.service("fine", json!({})).await);
     lab.infra.assign(&fine, json!([{"ip": "192.0.2.96"}])).await;
     for (name, words) in [("typo", "unknown pool \"glod\""), ("starved", "no available IPs")] {

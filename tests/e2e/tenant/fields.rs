@@ -69,7 +69,7 @@ async fn a_preference_for_two_families_gets_the_one_that_the_infra_cluster_has()
     let flags = vec!["--service-cluster-ip-range=10.96.0.0/16".into()];
     let (infra, tenant) =
         tokio::join!(ControlPlane::start(Setup { flags, ..Setup::default() }), Tenant::start());
-    let lab = Lab::on(&MANAGEMENT, &infra, "one-family", "").await;
+    let lab = Lab::on(&MANAGEMENT, &infra, "lone-family", "").await;
     let _controller = tenant.serve(&lab, "").await;
     for (name, families) in [("traefik", ["IPv4", "IPv6"]), ("six-first", ["IPv6", "IPv4"])] {
         let spec = json!({"ipFamilyPolicy": "PreferDualStack", "ipFamilies": families});
@@ -84,21 +84,24 @@ async fn a_preference_for_two_families_gets_the_one_that_the_infra_cluster_has()
 
 #[tokio::test]
 async fn credentials_that_may_list_little_still_serve_and_the_tenant_does_not_hear_of_them() {
-    let (tenant, lab) = (Tenant::start().await, Lab::new("unlisted").await);
+    let (tenant, lab) = (Tenant::start().await, Lab::new("unlistable").await);
     lab.use_account(lab.ns, &[rule("get list watch create patch delete", "services")]).await;
     let _controller = tenant.serve(&lab, "").await;
     tenant.node("down", "kubevirt://down").await;
     tenant.set_ready("down", "Unknown").await;
     let ours = lab.service(&tenant.service("web", json!({})).await);
     tenant.cause("web", "CannotInspect").await;
-    lab.management.event(lab.ns, "prod", "system:serviceaccount:unlisted:limited").await;
+    lab.management.event(lab.ns, "prod", "system:serviceaccount:unlistable:limited").await;
 
     lab.infra.assign(&ours, json!([{"ip": "192.0.2.22"}])).await;
     tenant.cause("web", "Available").await;
     assert!(lab.infra.get(&ours).await["spec"]["selector"].is_object());
     let warnings = tenant.warnings().await;
     assert_eq!(warnings.len(), 1, "{warnings:?}");
-    assert!(!warnings[0].contains("unlisted") && !warnings[0].contains("limited"), "{warnings:?}");
+    assert!(
+        !warnings[0].contains("unlistable") && !warnings[0].contains("limited"),
+        "{warnings:?}"
+    );
 }
 
 #[tokio::test]

@@ -98,7 +98,7 @@ async fn a_tenant_secret_that_names_another_cluster_changes_nothing() {
 #[tokio::test]
 async fn an_infra_secret_that_names_another_cluster_changes_nothing() {
     let ((lab, tenant, mut controller), other) =
-        tokio::join!(served("other-infra", ""), ControlPlane::start(Setup::default()));
+        tokio::join!(served("swapped-infra", ""), ControlPlane::start(Setup::default()));
     let mut ours = Vec::new();
     for name in ["kept", "deleted"] {
         ours.push(lab.service(&tenant.service(name, json!({})).await));
