@@ -7,13 +7,16 @@ use testbed::{Daemon, StandIn, path};
 
 use crate::{
     gateway,
-    measure::{Watch, connections, each, memory, tally, timed},
+    measure::{
+        QUIET, Rounds, Watch, connections, cpu_seconds, descriptors, each, memory, tally, timed,
+    },
     rig::{self, Rig},
 };
 
-pub const HEADER: &str = "| Fleet | All ready | Bare writes | Ratio | MiB idle | MiB settled (peak) | \
-    Connections, peak / settled | Watches on the infra cluster | Streams on each server | Requests in a minute | Writes on restart |\n\
-    | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- |";
+pub const HEADER: &str = "| Fleet | All ready | Bare writes | Ratio | infralb's CPU time | MiB idle | MiB settled (peak) | \
+    Server's descriptors | Connections, peak / settled | Watches on the infra cluster | Streams on each server | \
+    Requests when settled | Writes on restart | `status` | Bare lists | Ratio |\n\
+    | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- |";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Layout {
@@ -33,7 +36,6 @@ pub struct Fleet {
     pub name: &'static str,
     count: usize,
     layout: Layout,
-    rounds: u8,
 }
 
 struct Running {
@@ -45,35 +47,38 @@ struct Running {
     all_ready: Duration,
 }
 
-pub const FLEETS: [Fleet; 9] = [
-    Fleet { name: "500", count: 500, layout: Layout::OneNamespace, rounds: 1 },
-    Fleet { name: "1000", count: 1_000, layout: Layout::OneNamespace, rounds: 3 },
-    Fleet { name: "5000", count: 5_000, layout: Layout::OneNamespace, rounds: 1 },
-    Fleet { name: "500-spread", count: 500, layout: Layout::Spread, rounds: 1 },
-    Fleet { name: "5000-spread", count: 5_000, layout: Layout::Spread, rounds: 1 },
-    Fleet { name: "500-tokens", count: 500, layout: Layout::OwnTokens, rounds: 1 },
-    Fleet { name: "1000-deployed", count: 1_000, layout: Layout::AsDeployed, rounds: 1 },
-    Fleet { name: "1000-gateway", count: 1_000, layout: Layout::BehindGateway, rounds: 3 },
-    Fleet { name: "1-gateway", count: 1, layout: Layout::BehindGateway, rounds: 1 },
+pub const FLEETS: [Fleet; 11] = [
+    Fleet { name: "500", count: 500, layout: Layout::OneNamespace },
+    Fleet { name: "1000", count: 1_000, layout: Layout::OneNamespace },
+    Fleet { name: "5000", count: 5_000, layout: Layout::OneNamespace },
+    Fleet { name: "10000", count: 10_000, layout: Layout::OneNamespace },
+    Fleet { name: "500-spread", count: 500, layout: Layout::Spread },
+    Fleet { name: "5000-spread", count: 5_000, layout: Layout::Spread },
+    Fleet { name: "500-tokens", count: 500, layout: Layout::OwnTokens },
+    Fleet { name: "5000-tokens", count: 5_000, layout: Layout::OwnTokens },
+    Fleet { name: "1000-deployed", count: 1_000, layout: Layout::AsDeployed },
+    Fleet { name: "1000-gateway", count: 1_000, layout: Layout::BehindGateway },
+    Fleet { name: "1-gateway", count: 1, layout: Layout::BehindGateway },
 ];
 
 impl Fleet {
     pub async fn run(self) {
-        // The machine's speed drifts, so the two take turns, and the best time of each counts.
-        let (mut ours, mut bare, mut round) = (Duration::MAX, Duration::MAX, 0);
+        let mut rounds = Rounds::default();
         let Running { mut daemons, rig, idle, .. } = loop {
-            bare = bare.min(self.bare_writes(&self.prepare().await).await);
+            let bare = self.bare_writes(&self.prepare().await).await;
             let running = Box::pin(self.start()).await;
-            ours = ours.min(running.all_ready);
-            round += 1;
-            if round == self.rounds {
+            rounds.push(running.all_ready, bare);
+            eprintln!("{}: {rounds}", self.name);
+            if rounds.is_complete() {
                 break running;
             }
         };
+        let cpu = cpu_seconds(&daemons);
         let busy = connections(&daemons[0], rig.infra.plane.port);
 
         settle(&daemons).await;
-        let minute = tally(rig.requests_during(tokio::time::sleep(Duration::from_mins(1))).await);
+        let settled = tally(rig.requests_during(tokio::time::sleep(QUIET)).await);
+        let descriptors = descriptors(&daemons[0]);
         let (now, peak) = (memory(&daemons, "VmRSS"), memory(&daemons, "VmHWM"));
         let quiet = connections(&daemons[0], rig.infra.plane.port);
         let streams =
@@ -85,14 +90,42 @@ impl Fleet {
         let watches = watches.len();
 
         let restart = rig.requests_during(self.restart(&mut daemons)).await;
+        let status = self.status(&rig).await;
         let is_write =
             |request: &String| !["get ", "list "].iter().any(|read| request.starts_with(read));
         println!(
-            "| {} | {ours:.1?} | {bare:.1?} | {:.2}× | {idle} | {now} ({peak}) | {busy} / {quiet} | {watches} | {streams:?} | {minute} | {} |",
+            "| {} | {rounds} | {cpu:.1} s | {idle} | {now} ({peak}) | {descriptors} | {busy} / {quiet} | \
+             {watches} | {streams:?} | {settled} | {} | {status} |",
             self.name,
-            ours.div_duration_f64(bare),
             tally(restart.into_iter().filter(is_write)),
         );
+    }
+
+    /// A cold `infralb status`, beside one list of each kind that it has to read.
+    async fn status(self, rig: &Rig) -> Rounds {
+        let mut lists = vec![
+            (&rig.management.bare, "kubevirtclusters"),
+            (&rig.management.bare, "clusters"),
+            (&rig.infra.bare, "services"),
+        ];
+        if self.is_spread() {
+            lists.push((&rig.management.bare, "secrets"));
+        }
+        let mut rounds = Rounds::default();
+        while !rounds.is_complete() {
+            let bare = timed(async {
+                for (kube, plural) in &lists {
+                    kube.list(&path(plural, "", "")).await;
+                }
+            });
+            let bare = bare.await;
+            let ours = timed(async {
+                let table = rig.cli("status -A").await;
+                assert_eq!(table.matches(":6443").count(), self.count, "{table:.2000}");
+            });
+            rounds.push(ours.await, bare);
+        }
+        rounds
     }
 
     /// Starts the controller on a fresh fleet, and returns once every cluster is ready.

@@ -2,12 +2,17 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    fs,
+    fmt, fs,
     time::{Duration, Instant},
 };
 
 use futures::{AsyncBufReadExt, StreamExt, stream::LocalBoxStream};
 use testbed::{Daemon, Kube, fixtures::text};
+
+/// The machine's speed drifts, so infralb and its baseline take turns this often.
+const ROUNDS: usize = 3;
+/// How long a settled fleet is watched for requests.
+pub const QUIET: Duration = Duration::from_secs(30);
 
 pub async fn timed(work: impl Future) -> Duration {
     let started = Instant::now();
@@ -25,6 +30,38 @@ pub fn median(mut times: Vec<Duration>) -> Duration {
     times[times.len() / 2]
 }
 
+/// infralb's time and its baseline's, in each round.
+#[derive(Default)]
+pub struct Rounds(Vec<(Duration, Duration)>);
+
+impl Rounds {
+    pub fn push(&mut self, ours: Duration, bare: Duration) {
+        self.0.push((ours, bare));
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.0.len() == ROUNDS
+    }
+}
+
+/// Three cells: the two median times, and the median of the rounds' ratios with their range.
+impl fmt::Display for Rounds {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let (ours, bare) = self.0.iter().copied().unzip();
+        let mut ratios: Vec<_> =
+            self.0.iter().map(|(ours, bare)| ours.div_duration_f64(*bare)).collect();
+        ratios.sort_by(f64::total_cmp);
+        let [least, middle, most] =
+            [0, ratios.len() / 2, ratios.len() - 1].map(|index| ratios[index]);
+        write!(
+            out,
+            "{:.1?} | {:.1?} | {middle:.2}× ({least:.2}–{most:.2})",
+            median(ours),
+            median(bare)
+        )
+    }
+}
+
 pub fn row(measure: &str, ours: Duration, bare: Duration) {
     println!("| {measure} | {ours:.2?} | {bare:.2?} | {:.2}× |", ours.div_duration_f64(bare));
 }
@@ -36,6 +73,20 @@ pub fn memory<'a>(daemons: impl IntoIterator<Item = &'a Daemon>, field: &str) ->
         status.split(field).nth(1)?.split_whitespace().nth(1)?.parse().ok()
     };
     daemons.into_iter().map(|daemon| kib(daemon).expect("it runs")).sum::<u64>().div_ceil(1024)
+}
+
+pub fn descriptors(daemon: &Daemon) -> usize {
+    fs::read_dir(format!("/proc/{}/fd", daemon.process.id())).expect("it runs").count()
+}
+
+/// The seconds of CPU time that `daemons` have used.
+pub fn cpu_seconds(daemons: &[Daemon]) -> f64 {
+    let ticks = |daemon: &Daemon| -> u32 {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", daemon.process.id()));
+        let stat = stat.expect("it runs");
+        stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<u32>().expect("ticks")).sum()
+    };
+    f64::from(daemons.iter().map(ticks).sum::<u32>()) / 100.0
 }
 
 /// The connections that `daemon` has open to `port`.

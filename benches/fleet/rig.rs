@@ -49,6 +49,11 @@ impl Rig {
     pub async fn start() -> Self {
         let (management, infra) = tokio::join!(Cluster::start(), Cluster::start());
         crds::install_usual(&management.plane.kube()).await;
+        Self::on(management, infra).await
+    }
+
+    /// The same, where `management` has its CRDs.
+    pub async fn on(management: Cluster, infra: Cluster) -> Self {
         let (files, token) =
             (Scratch::default(), management.bare.token("infralb", "infralb", &["infralb"]).await);
         files.write("kubeconfig", management.config().await);
@@ -92,7 +97,14 @@ impl Rig {
         .await
     }
 
-    async fn run(&self, line: &str) -> Daemon {
+    /// What a command of the CLI prints.
+    pub async fn cli(&self, line: &str) -> String {
+        let mut command = tokio::process::Command::new(INFRALB);
+        command.args(line.split(' ')).args(["--kubeconfig", &self.files.path("kubeconfig")]);
+        String::from_utf8(command.output().await.expect("it runs").stdout).expect("text")
+    }
+
+    pub async fn run(&self, line: &str) -> Daemon {
         Daemon::run(INFRALB, &format!("{line} --kubeconfig {}", self.files.path("kubeconfig")))
             .await
     }

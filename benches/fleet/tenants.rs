@@ -3,66 +3,76 @@
 use std::time::Duration;
 
 use serde_json::json;
-use testbed::{StandIn, fixtures::kubevirt_cluster, path};
+use testbed::{Daemon, StandIn, fixtures::kubevirt_cluster, path};
 
 use crate::{
     fleets::settle,
-    measure::{Watch, connections, each, memory, tally, timed},
+    measure::{QUIET, Rounds, Watch, connections, each, memory, tally, timed},
     rig::{self, Cluster, Rig},
     view::View,
 };
 
-const SERVICES: usize = 20;
+/// How many tenants, and how many Services each has.
+pub const SIZES: [Size; 2] =
+    [Size { tenants: 50, services: 20 }, Size { tenants: 500, services: 4 }];
+
+#[derive(Clone, Copy)]
+pub struct Size {
+    tenants: usize,
+    services: usize,
+}
 
 pub const HEADER: &str = "| Tenants | Load balancers | All have an address | Bare writes | Ratio | \
-    Tenant controller, MiB | Server, MiB | Connections to the infra cluster | Requests in a minute |\n\
+    Tenant controller, MiB | Server, MiB | Connections to the infra cluster | Requests when settled |\n\
     | --- | --- | --- | --- | --- | --- | --- | --- | --- |";
 
 /// Fresh API servers with the tenants' Services, which nothing has acted on.
 struct Tenants {
     rig: Rig,
     shared: Cluster,
-    views: Vec<View>,
+    _views: Vec<View>,
 }
 
-pub async fn run(count: usize) {
-    let bare = Box::pin(Tenants::prepare(count)).await.bare_writes().await;
-    let Tenants { rig, shared, views: _views } = Box::pin(Tenants::prepare(count)).await;
-    let _stand_in = StandIn::start(rig.infra.bare.clone());
-    let mut daemons = vec![rig.server(false).await];
-    let mut watch = Watch::open(&shared.bare, &path("services", "", "")).await;
-    let ours = timed(async {
-        daemons.push(rig.controller("tenant-controller", &daemons, false).await);
-        watch.sees_objects(count * SERVICES, &[r#""ingress":[{"#]).await;
-    })
-    .await;
+impl Size {
+    pub async fn run(self) {
+        let mut rounds = Rounds::default();
+        loop {
+            let bare = Box::pin(Tenants::prepare(self)).await.bare_writes(self).await;
+            let tenants = Box::pin(Tenants::prepare(self)).await;
+            let Tenants { rig, shared, .. } = &tenants;
+            let _stand_in = StandIn::start(rig.infra.bare.clone());
+            let mut daemons = vec![rig.server(false).await];
+            let mut watch = Watch::open(&shared.bare, &path("services", "", "")).await;
+            let ours = timed(async {
+                daemons.push(rig.controller("tenant-controller", &daemons, false).await);
+                watch.sees_objects(self.total(), &[r#""ingress":[{"#]).await;
+            });
+            rounds.push(ours.await, bare);
+            if rounds.is_complete() {
+                let settled = tenants.settled(&daemons).await;
+                return println!("| {} | {} | {rounds} | {settled} |", self.tenants, self.total());
+            }
+        }
+    }
 
-    settle(&daemons).await;
-    let before = shared.plane.requests("infralb").len();
-    let mut minute = rig.requests_during(tokio::time::sleep(Duration::from_mins(1))).await;
-    minute.extend(shared.plane.requests("infralb").split_off(before));
-    let [server, controller] = [0, 1].map(|index| memory([&daemons[index]], "VmRSS"));
-    println!(
-        "| {count} | {} | {ours:.1?} | {bare:.1?} | {:.2}× | {controller} | {server} | {} | {} |",
-        count * SERVICES,
-        ours.div_duration_f64(bare),
-        connections(&daemons[0], rig.infra.plane.port),
-        tally(minute)
-    );
-}
+    fn total(self) -> usize {
+        self.tenants * self.services
+    }
 
-/// The namespace, in all three clusters, and the name of the Service with this index.
-fn names(index: usize) -> (String, String) {
-    (format!("n{}", index / SERVICES), format!("s{index}"))
+    /// The namespace, in all three clusters, and the name of the Service with this index.
+    fn names(self, index: usize) -> (String, String) {
+        (format!("n{}", index / self.services), format!("s{index}"))
+    }
 }
 
 impl Tenants {
-    async fn prepare(count: usize) -> Self {
+    async fn prepare(size: Size) -> Self {
         let (rig, shared) = tokio::join!(Rig::start(), Cluster::start());
         shared.bare.node("worker", &[]).await;
         let mut views = Vec::new();
-        for index in 0..count {
-            let (namespace, management) = (names(index * SERVICES).0, &rig.management.bare);
+        for index in 0..size.tenants {
+            let namespace = size.names(index * size.services).0;
+            let management = &rig.management.bare;
             let view = View::start(&shared, namespace.clone()).await;
             shared.bare.namespace(&namespace).await;
             rig.infra.bare.namespace(&namespace).await;
@@ -73,20 +83,31 @@ impl Tenants {
             management.owned(object, "KubeadmControlPlane").await;
             views.push(view);
         }
-        each(0..count * SERVICES, async |index| {
-            let (namespace, name) = names(index);
+        each(0..size.total(), async |index| {
+            let (namespace, name) = size.names(index);
             let service = json!({"metadata": {"name": name}, "spec": rig::service(&name)["spec"]});
             shared.bare.post(&path("services", &namespace, ""), service).await;
         })
         .await;
-        Self { rig, shared, views }
+        Self { rig, shared, _views: views }
+    }
+
+    /// The cells on memory, connections and requests.
+    async fn settled(&self, daemons: &[Daemon]) -> String {
+        settle(daemons).await;
+        let before = self.shared.plane.requests("infralb").len();
+        let mut requests = self.rig.requests_during(tokio::time::sleep(QUIET)).await;
+        requests.extend(self.shared.plane.requests("infralb").split_off(before));
+        let [server, controller] = [0, 1].map(|index| memory([&daemons[index]], "VmRSS"));
+        let connections = connections(&daemons[0], self.rig.infra.plane.port);
+        format!("{controller} | {server} | {connections} | {}", tally(requests))
     }
 
     /// The finalizer, the infra Service, its address, and the tenant's status.
-    async fn bare_writes(&self) -> Duration {
+    async fn bare_writes(&self, size: Size) -> Duration {
         let (tenant, infra) = (&self.shared.bare, &self.rig.infra.bare);
-        timed(each(0..self.views.len() * SERVICES, async |index| {
-            let (namespace, name) = names(index);
+        timed(each(0..size.total(), async |index| {
+            let (namespace, name) = size.names(index);
             let service = path("services", &namespace, &name);
             let finalizer = json!({"metadata": {"finalizers": ["infralb.io/load-balancer"]}});
             tenant.patch(&service, finalizer).await;

@@ -22,6 +22,11 @@ pub struct ClusterApi {
 impl ClusterApi {
     /// Installs the CRDs and webhooks, and returns once the controllers run.
     pub async fn start(plane: &ControlPlane) -> Self {
+        Self::with_capk_flags(plane, &[]).await
+    }
+
+    /// The same, with further `flags` for CAPK.
+    pub async fn with_capk_flags(plane: &ControlPlane, flags: &[&str]) -> Self {
         let scratch = Scratch::default();
         plane.authority.serve_from(&scratch);
         let mut processes = Vec::new();
@@ -37,6 +42,9 @@ impl ClusterApi {
                 "--diagnostics-address=0",
                 "--feature-gates=ClusterTopology=true",
             ]);
+            if name == "capk" {
+                command.args(flags);
+            }
             install(plane, name, webhook_port).await;
             commands.push((name, command));
         }
