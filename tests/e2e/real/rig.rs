@@ -152,7 +152,9 @@ impl Rig {
         }
         self.controller.process.kill();
         // CAPK looks on the wrong cluster for the VM of a machine that it has not yet worked on.
-        self.infra.until(&self.vms(), |list| list["items"][0].is_object()).await;
+        if self.management.get(&self.cluster()).await["spec"]["controlPlaneRef"].is_object() {
+            self.infra.until(&self.vms(), |list| list["items"][0].is_object()).await;
+        }
         self.delete_cluster().await;
     }
 
