@@ -5,6 +5,7 @@ pub mod client;
 pub mod codec;
 mod enums;
 mod legacy;
+mod maps;
 mod remote;
 mod reply;
 mod request;
@@ -18,6 +19,7 @@ pub mod v1 {
 }
 
 pub use enums::Wire;
+pub use maps::check_map_sizes;
 pub use remote::Remote;
 pub use request::MAX_WAIT;
 pub use spec::parse_port;

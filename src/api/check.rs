@@ -12,7 +12,7 @@ use crate::model::{
 /// Keeps the error inside what gRPC clients accept in a trailer.
 const MAX_LISTED: usize = 20;
 /// For a map, whose entries take ten times the memory of their bytes on the wire.
-const MAX_ENTRIES: usize = 1_000;
+pub const MAX_ENTRIES: usize = 1_000;
 
 /// Each method returns a stand-in for a bad value; [`Check::finish`] then discards the result.
 #[derive(Default)]
@@ -97,8 +97,12 @@ impl Check {
         if map.len() <= MAX_ENTRIES {
             return map;
         }
-        self.bad(field, format!("has {} entries, over the limit of {MAX_ENTRIES}", map.len()));
+        self.too_many_entries(field);
         Labels::new()
+    }
+
+    pub fn too_many_entries(&mut self, map: &str) {
+        self.bad(map, format!("has more entries than the limit of {MAX_ENTRIES}"));
     }
 
     pub fn labels(&mut self, field: &str, labels: Labels) -> Labels {

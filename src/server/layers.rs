@@ -28,7 +28,7 @@ use super::{
     connection::Claim,
 };
 use crate::{
-    api::v1::load_balancer_service_server::LoadBalancerServiceServer,
+    api::{check_map_sizes, v1::load_balancer_service_server::LoadBalancerServiceServer},
     model::{Reason, text},
     telemetry::{metrics::METRICS, trace},
 };
@@ -147,6 +147,9 @@ impl Admission {
                 "the request's message did not arrive within {MESSAGE_DEADLINE:?}"
             ))
         })??;
+        if message.len() > FREE_BYTES_IN_FLIGHT && head.uri.path().ends_with("EnsureLoadBalancer") {
+            check_map_sizes(&message[PREFIX..])?;
+        }
         head.extensions.insert(Admitted {
             caller,
             call: Arc::new(call),

@@ -118,9 +118,9 @@ async fn requests_with_huge_maps_are_refused_before_a_stalled_cluster_can_hold_t
         Status::from_header_map(reply.await.unwrap().headers()).unwrap()
     });
     let refusals = futures::future::join_all(calls).await;
-    let too_many = "spec.labels has 80000 entries, over the limit of 1000";
+    let too_many = "spec.labels has more entries than the limit of 1000";
     assert!(refusals.iter().any(|status| status.message().contains(too_many)));
-    // A build without optimization decodes so slowly that some messages miss their deadline.
+    // On a busy machine some of the 170 MB miss their deadline.
     let causes = [too_many, "bytes of large requests", "did not arrive"];
     for status in refusals {
         assert!(causes.iter().any(|cause| status.message().contains(cause)), "{status}");
