@@ -256,7 +256,7 @@ async fn without_the_annotation_nothing_is_made_and_deletions_still_finish() {
 
 #[tokio::test]
 async fn a_tenant_that_cannot_be_listed_loses_nothing_and_delays_no_other() {
-    let (lab, tenant, mut controller) = served("unlistable", "").await;
+    let (lab, tenant, mut controller) = served("list-refused", "").await;
     let ours = lab.service(&tenant.service("web", json!({})).await);
     let before = lab.infra.appears(&ours).await;
     controller.process.kill();
