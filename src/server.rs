@@ -181,7 +181,8 @@ pub async fn run(
     let listener = TcpListener::bind(options.listen)
         .await
         .with_context(|| format!("cannot listen on {} (--listen)", options.listen))?;
-    let (address, stopping) = (listener.local_addr()?, stop.clone());
+    let address = listener.local_addr()?;
+    let stopping = stop.clone();
     probes::serve(
         metrics_listen,
         METRICS.of_server(),

@@ -19,7 +19,8 @@ fn wire_duration(duration: Option<Duration>) -> Option<prost_types::Duration> {
 impl From<LoadBalancer> for v1::LoadBalancer {
     fn from(balancer: LoadBalancer) -> Self {
         let count = |count: usize| count.try_into().unwrap_or(i32::MAX);
-        let endpoint = balancer.addresses.first().filter(|_| balancer.state == State::Ready);
+        let endpoint =
+            if balancer.state == State::Ready { balancer.addresses.first() } else { None };
         Self {
             r#ref: Some(v1::LoadBalancerRef {
                 owner: balancer.owner.map(|owner| v1::Owner {
@@ -161,9 +162,10 @@ impl From<Pruned> for v1::PruneLoadBalancersResponse {
 
 impl From<Page> for v1::ListLoadBalancersResponse {
     fn from(page: Page) -> Self {
-        let last = page.balancers.last().filter(|_| page.more).map(|last| &last.place);
-        let next_page_token =
-            last.map(|last| format!("{}/{}", last.namespace, last.service)).unwrap_or_default();
+        let next_page_token = match page.balancers.last() {
+            Some(last) if page.more => format!("{}/{}", last.place.namespace, last.place.service),
+            _ => String::new(),
+        };
         Self { load_balancers: all(page.balancers), next_page_token }
     }
 }

@@ -48,11 +48,13 @@ pub async fn ensure(args: args::Ensure) -> anyhow::Result<Exit> {
         dry_run: args.dry_run,
         ..Default::default()
     };
-    let (wait, started) = (args.wait.wait.filter(|_| !args.dry_run), std::time::Instant::now());
+    let wait = if args.dry_run { None } else { args.wait.wait };
+    let started = std::time::Instant::now();
     let mut reply = client.ensure(request.clone()).await?;
-    if let Some(wait) = wait.filter(|_| {
-        reply.load_balancer.as_ref().is_some_and(|balancer| balancer.state() == v1::State::Deleting)
-    }) {
+    if let Some(wait) = wait
+        && let Some(balancer) = &reply.load_balancer
+        && balancer.state() == v1::State::Deleting
+    {
         wait_while(&client, &target, v1::State::Deleting, wait).await?;
         reply = client.ensure(request).await?;
     }
@@ -158,7 +160,9 @@ pub async fn delete(args: args::Delete) -> anyhow::Result<Exit> {
         require_support(&client, &target, "--dry-run").await?;
     }
     let mut reply = client.delete(request.clone()).await?;
-    if let Some(wait) = args.wait.wait.filter(|_| reply.outcome() == v1::DeleteOutcome::Deleting) {
+    if let Some(wait) = args.wait.wait
+        && reply.outcome() == v1::DeleteOutcome::Deleting
+    {
         wait_while(&client, &target, v1::State::Deleting, wait).await?;
         reply = client.delete(request).await?;
         if reply.outcome() == v1::DeleteOutcome::Absent {

@@ -95,15 +95,18 @@ pub async fn wait_while(
 ) -> anyhow::Result<Option<v1::LoadBalancer>> {
     let progress = Progress::start("")?;
     let line = &progress.0;
-    let (mut last, mut shown) = (None, String::new());
+    let mut last = None;
+    let mut shown = String::new();
     let following = follow(client, target, |balancer| {
         let waiting = balancer.state() == state;
         let cause = balancer
             .findings
             .first()
-            .filter(|_| waiting)
             .map(|finding| plain(&format!("{}: {}", finding.reason, finding.message)));
-        if let Some(cause) = cause.filter(|cause| *cause != shown) {
+        if waiting
+            && let Some(cause) = cause
+            && cause != shown
+        {
             // Without a terminal, each new cause gets a line of its own.
             if line.is_hidden() {
                 anstream::eprintln!("waiting: {cause}");

@@ -26,7 +26,7 @@ pub fn fleet_table<const N: usize>(
     columns(header.into_iter().skip(hidden), rows.map(|row| row.into_iter().skip(hidden)))
 }
 
-pub struct Cause<'a> {
+pub struct RowCause<'a> {
     /// The row's name.
     pub about: String,
     pub reason: &'a str,
@@ -34,10 +34,10 @@ pub struct Cause<'a> {
 }
 
 /// Each cause once, under the names of the rows that have it.
-pub fn causes<'a>(causes: impl Iterator<Item = Cause<'a>>) -> String {
+pub fn causes<'a>(causes: impl Iterator<Item = RowCause<'a>>) -> String {
     let mut order = Vec::new();
     let mut names: HashMap<_, Vec<_>> = HashMap::new();
-    for Cause { about, reason, message } in causes {
+    for RowCause { about, reason, message } in causes {
         let sharing = names.entry((reason, message)).or_default();
         if sharing.is_empty() {
             order.push((reason, message));

@@ -337,7 +337,9 @@ pub fn slices_source(service: &Service) -> Source {
 fn time_address(old: Option<&Service>, new: &Service) {
     let arrived = old.is_some_and(|old| old.meta.uid == new.meta.uid && old.ingress.is_empty())
         && !new.ingress.is_empty();
-    if let Some(created) = new.meta.creation_timestamp.filter(|_| arrived && new.owner().is_some())
+    if arrived
+        && new.owner().is_some()
+        && let Some(created) = new.meta.creation_timestamp
     {
         METRICS
             .time_to_address

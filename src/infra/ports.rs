@@ -45,10 +45,10 @@ pub fn merge(wanted: &[Port], current: &[ServicePort], ours: &Names) -> (Vec<Ser
             (true, _) => String::new(),
         };
         ports.push(ServicePort {
-            name: others_name
-                .filter(|_| own_name.is_empty())
-                .map_or(&own_name, |held| &held.name)
-                .clone(),
+            name: match others_name {
+                Some(held) if own_name.is_empty() => held.name.clone(),
+                _ => own_name.clone(),
+            },
             protocol: port.protocol,
             port: port.number,
             target_port: IntOrString::Int(port.target.unwrap_or(port.number).into()),

@@ -31,8 +31,11 @@ fn obstacle(
     published: &Address,
     protocol: Option<Protocol>,
 ) -> Option<&'static str> {
-    let (spec, endpoint) = (&service.spec, &published.endpoint);
-    let family = IpFamily::of(&endpoint.host).filter(|_| published.kind != AddressKind::Advertised);
+    let spec = &service.spec;
+    let endpoint = &published.endpoint;
+    let lacks_family = published.kind != AddressKind::Advertised
+        && !spec.ip_families.is_empty()
+        && IpFamily::of(&endpoint.host).is_some_and(|family| !spec.ip_families.contains(&family));
     let is_advertised =
         service.meta.annotation(ADVERTISE_HOST).is_some_and(|host| endpoint.has_host(host));
     let is_routed = service.gateway_host().is_some_and(|host| endpoint.has_host(&host));
@@ -51,12 +54,7 @@ fn obstacle(
             Some("it would not advertise that host")
         }
         _ if !has_port(service, published, protocol) => Some("it would not have that port"),
-        _ if family.is_some_and(|family| {
-            !spec.ip_families.is_empty() && !spec.ip_families.contains(&family)
-        }) =>
-        {
-            Some("it would not have that address family")
-        }
+        _ if lacks_family => Some("it would not have that address family"),
         _ => None,
     }
 }
@@ -70,8 +68,10 @@ pub fn disruption(
     let Some(before) = before else {
         return obstacle(after, published, protocol(after));
     };
+    if obstacle(before, published, protocol(before)).is_some() {
+        return None;
+    }
     obstacle(after, published, protocol(before))
-        .filter(|_| obstacle(before, published, protocol(before)).is_none())
 }
 
 /// What a user's own `endpoint` is taken to lead to: the ingress or the node port that has its port.

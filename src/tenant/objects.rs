@@ -148,7 +148,7 @@ impl From<Loose> for Node {
                 metadata.labels.contains_key(&format!("node-role.kubernetes.io/{role}"))
             }),
             fitness,
-            uninitialized_since: metadata.creation_timestamp.filter(|_| is_uninitialized),
+            uninitialized_since: if is_uninitialized { metadata.creation_timestamp } else { None },
         };
         Self { name: metadata.name, version: metadata.resource_version, facts }
     }

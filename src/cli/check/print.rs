@@ -12,7 +12,7 @@ use crate::{
     cli::{
         fleet::Heading,
         output::{self, BAD, GOOD},
-        report::{self, Cause},
+        report::{self, RowCause},
     },
     model::text::{plain, some_of},
 };
@@ -112,14 +112,14 @@ impl Report {
     /// `namespace` is empty for all. `rbac_command` prints the manifests.
     pub fn text(&self, namespace: &str, rbac_command: &str) -> String {
         let header = ["NAMESPACE", "CLUSTER", "MANAGER", "CREDENTIALS", "OUTCOME", "DETAIL"];
-        let refusals = self.failures().map(|row| Cause {
+        let refusals = self.failures().map(|row| RowCause {
             about: row.name(),
             reason: &row.forecast.reason,
             message: &row.forecast.message,
         });
         let notes = self.rows.iter().flat_map(|row| {
             let notes = row.forecast.notes.iter();
-            notes.map(|note| Cause {
+            notes.map(|note| RowCause {
                 about: row.name(),
                 reason: &note.reason,
                 message: &note.message,

@@ -226,10 +226,10 @@ impl Chain {
             && [Stage::Route, Stage::Address, Stage::Backends]
                 .into_iter()
                 .all(|stage| self.at(stage).status != Mark::Broken);
-        let suspects = balancer
-            .filter(|_| carries_traffic)
-            .map(|found| suspects(subject, found))
-            .unwrap_or_default();
+        let suspects = match balancer {
+            Some(found) if carries_traffic => suspects(subject, found),
+            _ => Vec::new(),
+        };
         let remedy = format!("Check that {}.", suspects.join(", and that "));
         let mut link = Link::new("probe");
         match cluster.as_ref().map(|cluster| cluster.as_ref().and_then(|found| found.facts.probe)) {

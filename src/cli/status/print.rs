@@ -9,7 +9,7 @@ use super::{rows::Row, verdict::State};
 use crate::cli::{
     fleet::Manager,
     output::{BAD, GOOD},
-    report::{self, Cause, count},
+    report::{self, RowCause, count},
 };
 
 #[derive(Serialize)]
@@ -93,7 +93,7 @@ impl Report {
         let causes = self.rows.iter().filter(|row| row.verdict.state < State::Orphan).map(|row| {
             let cluster = format!("{}/{}", row.heading.namespace, row.heading.cluster);
             let tenant = row.tenant_service.as_ref().map(|name| format!("{name} in {cluster}"));
-            Cause {
+            RowCause {
                 about: tenant.unwrap_or(cluster),
                 reason: &row.verdict.reason,
                 message: &row.verdict.message,

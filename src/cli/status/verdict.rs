@@ -182,7 +182,7 @@ fn unfinished_move(member: Member) -> Option<Verdict> {
 
 fn of_deletion(member: Member, waited: SignedDuration) -> Verdict {
     let object = member.subject.object;
-    let complaint = object.complaint().filter(|_| object.is_managed());
+    let complaint = if object.is_managed() { object.complaint() } else { None };
     match complaint {
         // Only a Service's finalizers pass by themselves.
         Some(held) if waited >= PATIENCE || held.reason != "FinalizerPending" => {
