@@ -75,7 +75,7 @@ async fn has_backend(lab: &Lab, service: &str) {
 }
 
 fn new_condition(kind: &str, status: &str) -> Value {
-    json!({"type": kind, "status": status, "reason": "Seen", "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z"})
+    json!({"type": kind, "status": status, "reason": "Seen", "message": "Seen.", "lastTransitionTime": "2026-01-01T00:00:00Z"})
 }
 
 /// Sets a Cluster's conditions, each given by its type and its status.

@@ -93,7 +93,12 @@ async fn every_kind_of_row_shows_worst_first_and_the_printed_command_removes_an_
         .secret(lab.ns, "dead", &[("kubeconfig", &INFRA.admin_config_via(free_port()))])
         .await;
     for name in ["far-1", "far-2"] {
-        lab.management.owned(on_secret(capk::object(lab.ns, name, "192.0.2.16"), "dead"), "").await;
+        lab.management
+            .owned(
+                on_secret(capk::object(lab.ns, name, "192.0.2.16"), "dead"),
+                "KubeadmControlPlane",
+            )
+            .await;
     }
     tenant_balancer(&lab, "prod", "web", "192.0.2.20").await;
     tenant_balancer(&lab, "gone", "shop", "192.0.2.21").await;
@@ -179,7 +184,9 @@ async fn a_stalled_infra_cluster_is_named_while_it_is_awaited_and_costs_only_its
     lab.management
         .secret(lab.ns, "slow", &[("kubeconfig", &INFRA.admin_config_via(proxy.port))])
         .await;
-    lab.management.owned(on_secret(capk::object(lab.ns, "far", "192.0.2.41"), "slow"), "").await;
+    lab.management
+        .owned(on_secret(capk::object(lab.ns, "far", "192.0.2.41"), "slow"), "KubeadmControlPlane")
+        .await;
 
     let mut status = Process::start(&mut local(&lab, "status"), files.path("log"));
     status.says("not yet Secret stalled-status/slow").await;
