@@ -94,16 +94,15 @@ impl Work {
         if !member.is_managed {
             return;
         }
-        // A change to the spec makes a generation, which the condition then names.
-        self.steps += 1;
+        // Some CRDs drop a condition's generation. A condition that comes back has seen the edit.
         let kube = &self.scene.lab.management;
+        let status = format!("{}/status", member.cluster.object);
+        kube.patch(&status, json!({"status": {"conditions": null}})).await;
+        self.steps += 1;
         let mark = template(&json!({"annotations": {"example.net/step": self.steps.to_string()}}));
-        let marked = kube.patch(&member.cluster.object, mark).await;
-        let is_judged = |object: &Value| {
-            let condition = available(object);
-            condition["observedGeneration"] == marked["metadata"]["generation"]
-                && condition["status"] != "Unknown"
-        };
+        kube.patch(&member.cluster.object, mark).await;
+        let is_judged =
+            |object: &Value| matches!(available(object)["status"].as_str(), Some("True" | "False"));
         let object = self.scene.keeps_address_until(&member.cluster, is_judged).await;
         println!("  {}: {}", member.cluster.name, available(&object)["reason"]);
         let undo = std::mem::take(&mut member.undo);
