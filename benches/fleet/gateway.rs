@@ -6,7 +6,11 @@ use kube::{
     api::{ApiResource, DynamicObject, GroupVersionKind, WatchEvent, WatchParams},
 };
 use serde_json::{Value, json};
-use testbed::{Kube, crds, documents, fixtures::kubevirt_cluster, path};
+use testbed::{
+    Kube, crds, documents,
+    fixtures::{kubevirt_cluster, text},
+    path,
+};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::rig::{self, Rig};
@@ -38,7 +42,9 @@ pub fn stand_in(kube: Kube) -> AbortOnDropHandle<()> {
     AbortOnDropHandle::new(tokio::spawn(async move {
         let kind = GroupVersionKind::gvk("gateway.networking.k8s.io", "v1", "TLSRoute");
         let routes = Api::<DynamicObject>::all_with(kube.0.clone(), &ApiResource::from_gvk(&kind));
-        let events = routes.watch(&WatchParams::default(), "0").await.expect("a watch").boxed();
+        let list = kube.get(&path("tlsroutes", "", "")).await;
+        let version = text(&list, "/metadata/resourceVersion");
+        let events = routes.watch(&WatchParams::default(), version).await.expect("a watch").boxed();
         let kube = &kube;
         let served = events.try_for_each_concurrent(16, |event| async move {
             if let WatchEvent::Added(DynamicObject { metadata, .. }) = event {
