@@ -62,6 +62,8 @@ pub async fn run() {
             has_begun.await.expect("the abuse begins");
             rounds.push(ensures(&rig, &server, &mut names).await, alone);
             assert!(!task.is_finished(), "the abuse lasts");
+            task.abort();
+            task.await.expect_err("it was aborted");
             runtime.shutdown_background();
             rig.infra.bare.delete(&path("services", "bare", "")).await;
         }

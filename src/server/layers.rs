@@ -16,7 +16,7 @@ use axum::{
 };
 use bytes::{Bytes, BytesMut};
 use http_body_util::BodyExt;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tonic::{Code, Status, service::Routes};
 use tonic_types::StatusExt;
 use tracing::{Instrument, field::Empty};
@@ -38,6 +38,7 @@ const MAX_MESSAGE: usize = 1 << 20;
 const PREFIX: usize = 5;
 /// From a call's headers to the end of its message.
 const MESSAGE_DEADLINE: Duration = Duration::from_secs(10);
+const REFUSAL_PAUSE: Duration = Duration::from_millis(500);
 
 /// Stands for the callers on connections that have had no authenticated call yet.
 static UNIDENTIFIED: LazyLock<Arc<str>> = LazyLock::new(|| "the queue of new callers".into());
@@ -141,14 +142,21 @@ impl Admission {
             claim.set(budgets.connections.take(&caller.name, 1)?).ok();
         }
         let call = budgets.received_calls.take(&caller.name, 1)?;
-        let mut bytes = budgets.bytes.take(&caller.name, 0)?;
-        let message = timeout(MESSAGE_DEADLINE, read(body, &mut bytes)).await.map_err(|_| {
+        let reading = read(body, budgets.bytes.take(&caller.name, 0)?);
+        let received = timeout(MESSAGE_DEADLINE, reading).await.map_err(|_| {
             Status::deadline_exceeded(format!(
                 "the request's message did not arrive within {MESSAGE_DEADLINE:?}"
             ))
-        })??;
-        if message.len() > FREE_BYTES_IN_FLIGHT && head.uri.path().ends_with("EnsureLoadBalancer") {
-            check_map_sizes(&message[PREFIX..])?;
+        })?;
+        let (message, bytes) = match received {
+            Ok(received) => received,
+            Err(refusal) => return Err(after_pause(refusal).await),
+        };
+        if message.len() > FREE_BYTES_IN_FLIGHT
+            && head.uri.path().ends_with("EnsureLoadBalancer")
+            && let Err(refusal) = check_map_sizes(&message[PREFIX..])
+        {
+            return Err(after_pause(refusal.into()).await);
         }
         head.extensions.insert(Admitted {
             caller,
@@ -160,8 +168,14 @@ impl Admission {
     }
 }
 
+/// Without it, a caller that sends a refused message again at once keeps the server busy reading.
+async fn after_pause(refusal: Status) -> Status {
+    sleep(REFUSAL_PAUSE).await;
+    refusal
+}
+
 /// Every method takes a single message. One that is too large is cut short, and tonic refuses it.
-async fn read(mut body: Body, permit: &mut Permit) -> Result<Bytes, Status> {
+async fn read(mut body: Body, mut permit: Permit) -> Result<(Bytes, Permit), Status> {
     let mut message = BytesMut::new();
     while message.len() <= PREFIX + MAX_MESSAGE
         && let Some(frame) = body.frame().await
@@ -172,5 +186,5 @@ async fn read(mut body: Body, permit: &mut Permit) -> Result<Bytes, Status> {
             message.extend_from_slice(data);
         }
     }
-    Ok(message.freeze())
+    Ok((message.freeze(), permit))
 }

@@ -147,7 +147,7 @@ async fn large_waits_are_refused_past_their_callers_bytes() {
     let mut waits = futures::stream::repeat(wait)
         .take(WAITS)
         .map(|wait| heavy.ensure(wait))
-        .buffer_unordered(fitting + 8);
+        .buffer_unordered(fitting + 200);
     for _ in 0..WAITS - fitting {
         let words = ["heavy:heavy is at its limit of 8388608 bytes"];
         assert_error(waits.next().await.unwrap(), Code::Unavailable, "OVERLOADED", &words);
