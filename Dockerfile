@@ -5,7 +5,7 @@ FROM ${BUILDER} AS build
 WORKDIR /source
 COPY . .
 # The image gets the program, the libraries that it links to and the CA certificates.
-RUN cargo install --locked --path . --root /image/usr \
+RUN cargo install --locked --profile dist --path . --root /image/usr \
  && ldd /image/usr/bin/infralb | grep -o '/[^ ]*' | xargs cp --parents --target-directory /image \
  && cp --parents /etc/ssl/certs/ca-certificates.crt /image
 
