@@ -7,7 +7,7 @@ use serde_json::json;
 use testbed::{Daemon, fixtures::text, path};
 
 use crate::{
-    measure::{Watch, median, row, timed},
+    measure::{Watch, row, timed},
     rig::{self, Cluster, Rig},
 };
 
@@ -65,7 +65,7 @@ async fn watch(rig: &Rig, server: &Daemon) {
         ours.push(until(rig, &path("services", "lab", "ours"), index, message).await);
         bare.push(until(rig, &path("services", "bare", "bare"), index, watch.sees(&[])).await);
     }
-    row("Address → WatchEndpoint, median", median(ours), median(bare));
+    row("Address → WatchEndpoint, median", &ours, &bare);
 }
 
 async fn cluster(rig: &Rig, servers: &[Daemon]) {
@@ -80,7 +80,7 @@ async fn cluster(rig: &Rig, servers: &[Daemon]) {
         ours.push(until(rig, &service, index, watch.sees(&[&name, r#""ready":true"#])).await);
         bare.push(bare_write(rig, index).await);
     }
-    row("Address → KubevirtCluster ready, median", median(ours), median(bare));
+    row("Address → KubevirtCluster ready, median", &ours, &bare);
 }
 
 async fn tenant(rig: &Rig, servers: &[Daemon]) {
@@ -114,5 +114,5 @@ async fn tenant(rig: &Rig, servers: &[Daemon]) {
         );
         bare.push(bare_write(rig, index).await);
     }
-    row("Address → tenant Service has it, median", median(ours), median(bare));
+    row("Address → tenant Service has it, median", &ours, &bare);
 }

@@ -7,7 +7,7 @@ use testbed::path;
 
 use crate::{
     caller::Caller,
-    measure::{each, median, row, tally, timed},
+    measure::{each, row, spread, tally, timed},
     rig::{self, Rig},
 };
 
@@ -40,15 +40,14 @@ pub async fn run() {
         times[0].push(timed(ours(index)).await);
         times[1].push(timed(bare(index)).await);
     }
-    let [ours_median, bare_median] = times.map(median);
-    row("Ensure that creates, median", ours_median, bare_median);
+    row("Ensure that creates, median", &times[0], &times[1]);
 
-    let mut totals = [Duration::ZERO; 2];
-    for first in (500..1_500).step_by(100) {
-        totals[0] += timed(each(first..first + 100, &ours)).await;
-        totals[1] += timed(each(first..first + 100, &bare)).await;
+    let mut times = [Vec::new(), Vec::new()];
+    for first in (500..1_500).step_by(200) {
+        times[0].push(timed(each(first..first + 200, &ours)).await);
+        times[1].push(timed(each(first..first + 200, &bare)).await);
     }
-    row("1,000 of those, 16 at once", totals[0], totals[1]);
+    row("200 of those, 16 at once", &times[0], &times[1]);
     drop(server);
 
     rig::assign(&rig.infra.bare, &path("services", "lab", "ours-0"), "198.18.0.1").await;
@@ -80,8 +79,9 @@ async fn warm(rig: &Rig, guarded: bool) {
     let [get, ensure, bare] = [0, 1, 2]
         .map(|index| rounds.iter().map(|round| round[index]).sum::<f64>() / f64::from(ROUNDS));
     let how = if guarded { ", with TLS and authentication" } else { "" };
-    for (call, rate) in [("Warm GetEndpoint", get), ("Unchanged Ensure", ensure)] {
-        println!("| {call}{how} | {rate:.0}/s | {bare:.0}/s | {:.1}× |", rate / bare);
+    for (index, call, rate) in [(0, "Warm GetEndpoint", get), (1, "Unchanged Ensure", ensure)] {
+        let ratios = spread(rounds.iter().map(|round| round[index] / round[2]).collect());
+        println!("| {call}{how} | {rate:.0}/s | {bare:.0}/s | {ratios} |");
     }
     println!("| API requests during those two | {requests} | | |");
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use futures::{AsyncBufReadExt, StreamExt, stream::LocalBoxStream};
+use serde_json::json;
 use testbed::{Daemon, Kube, fixtures::text};
 
 /// The machine's speed drifts, so infralb and its baseline take turns this often.
@@ -48,22 +49,23 @@ impl Rounds {
 impl fmt::Display for Rounds {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let (ours, bare) = self.0.iter().copied().unzip();
-        let mut ratios: Vec<_> =
-            self.0.iter().map(|(ours, bare)| ours.div_duration_f64(*bare)).collect();
-        ratios.sort_by(f64::total_cmp);
-        let [least, middle, most] =
-            [0, ratios.len() / 2, ratios.len() - 1].map(|index| ratios[index]);
-        write!(
-            out,
-            "{:.1?} | {:.1?} | {middle:.2}× ({least:.2}–{most:.2})",
-            median(ours),
-            median(bare)
-        )
+        let ratios = self.0.iter().map(|(ours, bare)| ours.div_duration_f64(*bare)).collect();
+        write!(out, "{:.1?} | {:.1?} | {}", median(ours), median(bare), spread(ratios))
     }
 }
 
-pub fn row(measure: &str, ours: Duration, bare: Duration) {
-    println!("| {measure} | {ours:.2?} | {bare:.2?} | {:.2}× |", ours.div_duration_f64(bare));
+/// The median of `ratios`, and their range.
+pub fn spread(mut ratios: Vec<f64>) -> String {
+    ratios.sort_by(f64::total_cmp);
+    let [least, middle, most] = [0, ratios.len() / 2, ratios.len() - 1].map(|index| ratios[index]);
+    format!("{middle:.2}× ({least:.2}–{most:.2})")
+}
+
+/// For samples that took turns. Each fifth of them is a round.
+pub fn row(measure: &str, ours: &[Duration], bare: &[Duration]) {
+    let [ours, bare] =
+        [ours, bare].map(|times| times.chunks(times.len() / 5).map(|round| median(round.to_vec())));
+    println!("| {measure} | {} |", Rounds(ours.zip(bare).collect()));
 }
 
 /// The resident memory of all of `daemons` in MiB: `VmRSS` is now, `VmHWM` is each one's peak.
@@ -112,25 +114,45 @@ pub fn tally(requests: impl IntoIterator<Item = String>) -> String {
 }
 
 /// A bare watch, which parses no event that it passes over.
-pub struct Watch(LocalBoxStream<'static, std::io::Result<String>>);
+pub struct Watch {
+    kube: Kube,
+    path: String,
+    events: Events,
+    /// The last event, from which the watch goes on if the API server ends it.
+    last: String,
+}
+
+type Events = LocalBoxStream<'static, std::io::Result<String>>;
+
+async fn events_after(kube: &Kube, path: &str, event: &str) -> Events {
+    let event = serde_json::from_str(event).expect("JSON");
+    let version = text(&event, "/object/metadata/resourceVersion");
+    let url = format!("{path}?watch=true&timeoutSeconds=3600&resourceVersion={version}");
+    let request = http::Request::get(url).body(Vec::new()).expect("a path");
+    kube.0.request_stream(request).await.expect("a watch").lines().boxed_local()
+}
 
 impl Watch {
     /// Follows the list at `path` from now on.
     pub async fn open(kube: &Kube, path: &str) -> Self {
-        let list = kube.get(&format!("{path}?limit=1")).await;
-        let version = text(&list, "/metadata/resourceVersion");
-        let url = format!("{path}?watch=true&timeoutSeconds=3600&resourceVersion={version}");
-        let request = http::Request::get(url).body(Vec::new()).expect("a path");
-        Self(kube.0.request_stream(request).await.expect("a watch").lines().boxed_local())
+        let last = json!({"object": kube.get(&format!("{path}?limit=1")).await}).to_string();
+        let events = events_after(kube, path, &last).await;
+        Self { kube: kube.clone(), path: path.into(), events, last }
     }
 
     /// The next event that has all of `words`.
     pub async fn sees(&mut self, words: &[&str]) -> String {
         loop {
-            let next = tokio::time::timeout(Duration::from_mins(1), self.0.next()).await;
-            let event = next.ok().flatten().expect("an event within a minute").expect("text");
-            if words.iter().all(|words| event.contains(words)) {
-                return event;
+            let next = tokio::time::timeout(Duration::from_mins(1), self.events.next()).await;
+            // An API server ends a watch whose reader falls behind.
+            let Some(event) = next.expect("an event within a minute") else {
+                self.events = events_after(&self.kube, &self.path, &self.last).await;
+                continue;
+            };
+            self.last = event.expect("text");
+            assert!(!self.last.starts_with(r#"{"type":"ERROR""#), "{}", self.last);
+            if words.iter().all(|words| self.last.contains(words)) {
+                return self.last.clone();
             }
         }
     }
