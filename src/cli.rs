@@ -142,7 +142,9 @@ pub fn main() -> ExitCode {
         anstream::eprintln!("With --local, this command needs no server, only your kubeconfig.");
     }
     match error.downcast_ref() {
-        Some(Failure::Unreachable(_) | Failure::Throttled(_)) => ExitCode::from(UNAVAILABLE),
+        Some(Failure::Unreachable(_) | Failure::Throttled(_) | Failure::Backlog(_)) => {
+            ExitCode::from(UNAVAILABLE)
+        }
         _ => ExitCode::from(call.map_or(1, exit_code)),
     }
 }

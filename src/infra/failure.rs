@@ -26,6 +26,10 @@ impl Attempt<'_> {
                 "was not asked",
                 "Raise the process's hard limit on open files, or add a replica.".into(),
             ),
+            (_, Failure::Backlog(_)) => (
+                "was not asked",
+                "Try again shortly. If it lasts, look for what slows that API server or its admission webhooks.".into(),
+            ),
             (_, Failure::Untrusted(_)) => (
                 "has a certificate that the kubeconfig does not trust",
                 "Put the CA that signed it into certificate-authority-data, and a name that it has into server or tls-server-name. Renew it if it has expired.".into(),
@@ -83,7 +87,9 @@ impl Attempt<'_> {
 fn classify(failure: &Failure) -> Reason {
     let status = match failure {
         Failure::Refused(status) => status,
-        Failure::Throttled(_) | Failure::OutOfDescriptors(_) => return Reason::Overloaded,
+        Failure::Throttled(_) | Failure::Backlog(_) | Failure::OutOfDescriptors(_) => {
+            return Reason::Overloaded;
+        }
         Failure::Untrusted(_) => return Reason::KubeconfigInvalid,
         Failure::Undecodable(_) => return Reason::InfraRejected,
         Failure::Unreachable(_) | Failure::Foreign(_) | Failure::TooLarge(_) => {

@@ -128,7 +128,10 @@ pub async fn delete(
                 "Delete it by hand once nothing in it is needed.",
             );
         }
-        Err((_, failure @ Failure::Unreachable(_))) => return refused("`list`", failure),
+        Err((
+            _,
+            failure @ (Failure::Unreachable(_) | Failure::Throttled(_) | Failure::Backlog(_)),
+        )) => return refused("`list`", failure),
         Err((what, failure)) => {
             let remedy = "Delete it by hand if it is empty, or let the infra credentials `list` every kind in it.";
             return kept(format!("{} cannot be listed ({failure})", text::relay(&what)), remedy);

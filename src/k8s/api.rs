@@ -1,6 +1,13 @@
 //! Single requests to an API server, each with a deadline and a span.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use http::{HeaderMap, Method, Request, Response, StatusCode, header};
@@ -27,6 +34,9 @@ use crate::{
 
 /// How long any request may take, with its wait in the queue.
 const DEADLINE: Duration = CreateToken::REQUEST_TIMEOUT;
+/// A request that is sent just before its deadline is cancelled, and the API server works on it all
+/// the same. In a long queue every request would be, until that server answers nobody.
+const MAX_QUEUED: Duration = Duration::from_secs(5);
 /// For one set of credentials.
 const PARALLEL_REQUESTS: usize = 32;
 /// A request that takes longer stops counting against the connections that credentials share, so
@@ -69,6 +79,8 @@ pub struct Api(Arc<Client>);
 struct Client {
     transport: Transport,
     permits: Semaphore,
+    /// How many requests have ended before their deadline.
+    answered: AtomicUsize,
     server: String,
     endpoint_hash: String,
 }
@@ -90,6 +102,7 @@ impl Api {
         Ok(Self(Arc::new(Client {
             transport: Transport::new(config, pool)?,
             permits,
+            answered: AtomicUsize::new(0),
             server,
             endpoint_hash,
         })))
@@ -216,15 +229,23 @@ impl Api {
         &self,
         work: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
+        let (started, answered) = (Instant::now(), self.0.answered.load(Relaxed));
         let queued = async {
             let _own = self.0.permits.acquire().await;
             let shared = self.0.transport.permits().acquire().await;
-            let mut work = pin!(work);
-            if let Ok(result) = timeout(SLOW, &mut work).await {
-                return result;
+            // Behind requests that get no answer, the cause is not the queue.
+            if started.elapsed() > MAX_QUEUED && self.0.answered.load(Relaxed) != answered {
+                return Err(Failure::Backlog(MAX_QUEUED));
             }
+            let mut work = pin!(work);
+            let early = timeout(SLOW, &mut work).await;
             drop(shared);
-            work.await
+            let result = match early {
+                Ok(result) => result,
+                Err(_) => work.await,
+            };
+            self.0.answered.fetch_add(1, Relaxed);
+            result
         };
         timeout(DEADLINE, queued)
             .await

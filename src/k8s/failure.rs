@@ -15,6 +15,9 @@ pub enum Failure {
     /// Priority and fairness turned the request away.
     #[error("it has too many requests, and asks for a pause of {0:?}")]
     Throttled(Duration),
+    /// Nothing was sent.
+    #[error("the request waited over {0:?} behind others with the same credentials")]
+    Backlog(Duration),
     /// No answer came, so a write may or may not have happened.
     #[error("{0}")]
     Unreachable(String),

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use http::{HeaderMap, Method, Request};
+use infralb::v1;
 use serde_json::json;
 use testbed::{Kube, Webhook, eventually, fixtures::rule, path, until};
 use tonic::Code;
@@ -69,4 +70,28 @@ async fn a_429_from_priority_and_fairness_is_overloaded_with_its_delay() {
     let status = assert_error(refused, Code::Unavailable, "OVERLOADED", &[]);
     let delay = status.get_details_retry_info().unwrap().retry_delay.unwrap().as_secs();
     assert!([before, after].contains(&delay), "{delay} s, for {before} s or {after} s");
+}
+
+#[tokio::test]
+async fn a_burst_past_what_the_cluster_can_take_is_refused_before_it_is_sent() {
+    const BURST: usize = 300;
+    let lab = Lab::new("burst").await;
+    lab.try_ensure("first", |_| ()).await.unwrap();
+    let admission = Webhook::start(&lab.infra, lab.ns, "CREATE", &["services"]).await;
+    admission.hold(Duration::from_millis(1_500));
+
+    let cluster_ip = |request: &mut v1::EnsureLoadBalancerRequest| {
+        spec(request).set_type(v1::ServiceType::ClusterIp);
+    };
+    let calls =
+        (0..BURST).map(async |index| lab.try_ensure(&format!("lb-{index}"), cluster_ip).await);
+    let mut refused = futures::future::join_all(calls).await;
+    refused.retain(Result::is_err);
+    let made = BURST - refused.len();
+    assert!((32..BURST).contains(&made), "{made}");
+    for refusal in refused {
+        assert_error(refusal, Code::Unavailable, "OVERLOADED", &["was not asked"]);
+    }
+    let services = lab.infra.list(&path("services", lab.ns, "")).await;
+    assert_eq!(services.len(), made + 1);
 }
