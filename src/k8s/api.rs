@@ -25,7 +25,7 @@ use tracing::{Instrument, field::Empty};
 
 use super::{
     Failure, Meta, Record, ResourceVersion, Stamp,
-    transport::{Http, PoolKey, Transport},
+    transport::{Connections, Http, Transport},
 };
 use crate::{
     model::{CreateToken, name::short_hash, text},
@@ -88,10 +88,10 @@ struct Client {
 impl Api {
     /// With connections of its own.
     pub fn new(config: kube::Config) -> Result<Self, BoxError> {
-        Self::in_pool(config, None)
+        Self::over(config, Connections::Own)
     }
 
-    pub(super) fn in_pool(config: kube::Config, pool: Option<PoolKey>) -> Result<Self, BoxError> {
+    pub(super) fn over(config: kube::Config, connections: Connections) -> Result<Self, BoxError> {
         let url = &config.cluster_url;
         let server =
             format!("{}:{}", url.host().unwrap_or_default(), url.port_u16().unwrap_or(443));
@@ -100,7 +100,7 @@ impl Api {
             short_hash(url.to_string().bytes().chain(certificates).collect::<Vec<_>>());
         let permits = Semaphore::new(PARALLEL_REQUESTS);
         Ok(Self(Arc::new(Client {
-            transport: Transport::new(config, pool)?,
+            transport: Transport::new(config, connections)?,
             permits,
             answered: AtomicUsize::new(0),
             server,

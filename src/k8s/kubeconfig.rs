@@ -7,7 +7,10 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::{Api, Secret, transport::PoolKey};
+use super::{
+    Api, Secret,
+    transport::{Connections, PoolKey},
+};
 use crate::model::{Error, Reason, Result, SecretRef, text};
 
 const MAX_BYTES: usize = 256 << 10;
@@ -120,6 +123,15 @@ impl Credentials {
 
     /// Makes a client. It connects with its first request.
     pub async fn client(&self) -> Result<Api> {
+        self.client_over(Connections::Shared(self.pool)).await
+    }
+
+    /// As [`Self::client`], for one of many API servers that get few requests each.
+    pub async fn single_connection_client(&self) -> Result<Api> {
+        self.client_over(Connections::Single).await
+    }
+
+    async fn client_over(&self, connections: Connections) -> Result<Api> {
         // Only the outer error: inner ones can quote key material.
         let unusable = |error: &dyn std::fmt::Display| {
             let words = error.to_string();
@@ -133,7 +145,7 @@ impl Credentials {
         let config =
             Config::from_custom_kubeconfig(self.safe.clone(), &KubeConfigOptions::default()).await;
         let config = config.map_err(|error| unusable(&error))?;
-        Api::in_pool(config, Some(self.pool)).map_err(|error| unusable(&error))
+        Api::over(config, connections).map_err(|error| unusable(&error))
     }
 }
 

@@ -44,8 +44,22 @@ pub type PoolKey = [u8; 32];
 
 static POOLS: Mutex<BTreeMap<PoolKey, Weak<Pool>>> = Mutex::new(BTreeMap::new());
 
+/// Which connections a [`Transport`] uses.
+#[derive(Clone, Copy)]
+pub enum Connections {
+    /// A pool of its own.
+    Own,
+    /// The pool of all transports with this key.
+    Shared(PoolKey),
+    /// One of its own for requests and watches alike, where the server speaks HTTP/2. A pool takes
+    /// about 40 KiB for each request under way, which adds up over hundreds of API servers.
+    Single,
+}
+
 pub struct Transport {
     pool: Arc<Pool>,
+    /// Keeps the connection of [`Connections::Single`] in the pool, where watches find it.
+    _single: Option<Arc<Http>>,
     /// Adds the server's URL and the credentials to each request on a connection.
     authorize: Box<dyn Fn(Http) -> Http + Send + Sync>,
     pub requests: Http,
@@ -72,17 +86,22 @@ enum Purpose {
 }
 
 impl Transport {
-    pub fn new(config: Config, key: Option<PoolKey>) -> Result<Self, BoxError> {
+    pub fn new(config: Config, connections: Connections) -> Result<Self, BoxError> {
         let layers = ServiceBuilder::new()
             .layer(config.base_uri_layer())
             .option_layer(config.auth_layer()?)
             .layer(config.extra_headers_layer()?);
         let authorize = Box::new(move |http: Http| Http::new(layers.service(http)));
-        let pool = match key {
-            Some(key) => Pool::shared(config, key)?,
-            None => Pool::new(config)?,
+        let pool = match connections {
+            Connections::Shared(key) => Pool::shared(config, key)?,
+            Connections::Own | Connections::Single => Pool::new(config)?,
         };
-        Ok(Self { requests: authorize(pool.requests.clone()), authorize, pool })
+        let single = match connections {
+            Connections::Single => Some(pool.watch_connection()?),
+            Connections::Own | Connections::Shared(_) => None,
+        };
+        let requests = authorize(single.as_deref().unwrap_or(&pool.requests).clone());
+        Ok(Self { pool, _single: single, authorize, requests })
     }
 
     pub fn permits(&self) -> &Semaphore {
@@ -93,9 +112,15 @@ impl Transport {
         (self.authorize)(connection.clone())
     }
 
-    /// A connection with room for one more watch. It closes when no watch holds it any more.
     pub fn watch_connection(&self) -> Result<Arc<Http>, BoxError> {
-        let Pool { config, tls, watches, .. } = &*self.pool;
+        self.pool.watch_connection()
+    }
+}
+
+impl Pool {
+    /// A connection with room for one more watch. It closes when no watch holds it any more.
+    fn watch_connection(&self) -> Result<Arc<Http>, BoxError> {
+        let Self { config, tls, watches, .. } = self;
         let mut watches = watches.lock();
         watches.retain(|connection| connection.strong_count() > 0);
         let has_room =
@@ -107,9 +132,7 @@ impl Transport {
         watches.push(Arc::downgrade(&connection));
         Ok(connection)
     }
-}
 
-impl Pool {
     fn new(mut config: Config) -> Result<Arc<Self>, BoxError> {
         let tls = super::tls::client_config(config.clone())?;
         config.auth_info = kube::config::AuthInfo::default();

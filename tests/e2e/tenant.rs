@@ -255,6 +255,25 @@ async fn without_the_annotation_nothing_is_made_and_deletions_still_finish() {
 }
 
 #[tokio::test]
+async fn a_tenant_costs_one_connection() {
+    let (lab, tenant, mut controller) = served("one-connection", "").await;
+    controller.process.kill();
+    let proxy = Proxy::start(tenant.plane.port).await;
+    let data = secret_data(&[("value", &tenant.plane.admin_config_via(proxy.port))]);
+    lab.management.patch(&path("secrets", lab.ns, "prod-kubeconfig"), json!({"data": data})).await;
+    let mut made = Vec::new();
+    for index in 0..8 {
+        made.push(lab.service(&tenant.service(&format!("web-{index}"), json!({})).await));
+    }
+
+    controller.restart().await;
+    for service in made {
+        lab.infra.appears(&service).await;
+    }
+    assert_eq!(proxy.connections(), 1);
+}
+
+#[tokio::test]
 async fn a_tenant_that_cannot_be_listed_loses_nothing_and_delays_no_other() {
     let (lab, tenant, mut controller) = served("list-refused", "").await;
     let ours = lab.service(&tenant.service("web", json!({})).await);

@@ -51,7 +51,7 @@ pub async fn take(
     let session = match worker.connection.take() {
         Some(connection) if connection.fingerprint == fingerprint => connection.session,
         _ => TenantSession::new(
-            credentials.client().await.map_err(CallError::from)?,
+            credentials.single_connection_client().await.map_err(CallError::from)?,
             worker.wakeup.clone(),
         ),
     };
