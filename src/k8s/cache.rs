@@ -151,9 +151,10 @@ impl<T: Record> Cache<T> {
     ) -> Result<Infallible, Failure> {
         self.health.send_replace(Health::Starting);
         self.items.write().restart();
-        let listed = api.list_records::<T>(source).await?;
+        // Requests are boxed, so that a task does not keep room for them while it only watches.
+        let listed = Box::pin(api.list_records::<T>(source)).await?;
         let mut version = listed.version;
-        let mut watch = api.watch(source, version).await?;
+        let mut watch = Box::pin(api.watch(source, version)).await?;
         let changes = {
             let mut items = self.items.write();
             items.undecodable = listed.undecodable;
@@ -173,7 +174,7 @@ impl<T: Record> Cache<T> {
             }
             // Until the watch is open again, changes go unseen.
             self.health.send_replace(Health::Starting);
-            watch = api.watch(source, version).await?;
+            watch = Box::pin(api.watch(source, version)).await?;
             self.health.send_replace(Health::Live);
         }
     }

@@ -18,7 +18,7 @@ use crate::{
 pub async fn sweep(serving: &Serving) {
     let mut backoff = Backoff::default();
     loop {
-        match sweep_once(serving).await {
+        match Box::pin(sweep_once(serving)).await {
             Ok(delay) => {
                 backoff = Backoff::default();
                 timeout(delay.unwrap_or(serving.context.resync), serving.sweep_wakeup.notified())
