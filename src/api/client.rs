@@ -156,6 +156,15 @@ impl Client {
         self.call(Delivery::Repeated, &request, send).await
     }
 
+    pub async fn list_page(
+        &self,
+        request: &v1::ListLoadBalancersRequest,
+    ) -> Result<v1::ListLoadBalancersResponse> {
+        let send =
+            |mut stub: Stub<_>, request| async move { stub.list_load_balancers(request).await };
+        self.call(Delivery::Repeated, request, send).await
+    }
+
     /// Every page.
     pub async fn list(
         &self,
@@ -163,9 +172,7 @@ impl Client {
     ) -> Result<Vec<v1::LoadBalancer>> {
         let mut all = Vec::new();
         loop {
-            let send =
-                |mut stub: Stub<_>, request| async move { stub.list_load_balancers(request).await };
-            let page = self.call(Delivery::Repeated, &request, send).await?;
+            let page = self.list_page(&request).await?;
             all.extend(page.load_balancers);
             if page.next_page_token.is_empty() {
                 return Ok(all);

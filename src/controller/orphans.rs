@@ -8,7 +8,7 @@ use std::{
 use tokio::time::sleep;
 
 use crate::{
-    api::v1,
+    api::{status::CallError, v1},
     capi::{Adapter, InfraCluster, Subject, TenantPlacement, orphans},
     k8s::{Failure, Key},
     reconcile::{Context, Store},
@@ -22,6 +22,9 @@ type Stores<'a> = [(&'static Adapter, &'a Store<InfraCluster>)];
 
 /// The infra namespaces that objects use, by their own namespace and their Secret.
 type Places = HashMap<(String, Option<v1::SecretRef>), BTreeSet<String>>;
+
+/// The load balancers whose owner no store has, as that owner and the Service.
+type Suspects = HashSet<(v1::Owner, Key)>;
 
 pub async fn count(context: &Context, stores: &Stores<'_>) {
     // Kept, since an orphan can be the last user of its credentials.
@@ -47,7 +50,7 @@ pub async fn count(context: &Context, stores: &Stores<'_>) {
                 }
             }
         }
-        match count_gone(context, stores, &list(context, &mut places).await).await {
+        match count_gone(context, &suspects(context, stores, &mut places).await).await {
             Ok(count) => {
                 let count = count.try_into().unwrap_or(i64::MAX);
                 METRICS.orphans.inc_by(count - counted);
@@ -59,9 +62,9 @@ pub async fn count(context: &Context, stores: &Stores<'_>) {
     }
 }
 
-/// Each load balancer's owner, by its place. Credentials that fail have their own alerts.
-async fn list(context: &Context, places: &mut Places) -> HashSet<(v1::Owner, String)> {
-    let mut owned = HashSet::new();
+/// Credentials that fail have their own alerts.
+async fn suspects(context: &Context, stores: &Stores<'_>, places: &mut Places) -> Suspects {
+    let mut suspects = Suspects::new();
     for ((namespace, secret), infra_namespaces) in places.clone() {
         // Listing every namespace would have credentials for one of them cache the whole cluster.
         let only =
@@ -73,38 +76,54 @@ async fn list(context: &Context, places: &mut Places) -> HashSet<(v1::Owner, Str
             page_size: 250,
             ..Default::default()
         };
-        match context.client.list(request).await {
+        match add_suspects(context, stores, request, &mut suspects).await {
             Err(error) if error.is_outage() => tracing::debug!(%error, "cannot look for orphans"),
-            Ok(balancers) if !balancers.is_empty() => {
-                owned.extend(balancers.iter().filter_map(|balancer| {
-                    Some((
-                        balancer.owner()?.clone(),
-                        format!("{}/{}", balancer.namespace(), balancer.service_name),
-                    ))
-                }));
-            }
+            Ok(listed) if listed > 0 => {}
             _ => drop(places.remove(&(namespace, secret))),
         }
     }
-    owned
+    suspects
 }
 
-async fn count_gone(
+/// Returns how many load balancers were listed. A whole fleet's would take 2 KB each, so it holds
+/// one page at a time.
+async fn add_suspects(
     context: &Context,
     stores: &Stores<'_>,
-    owned: &HashSet<(v1::Owner, String)>,
-) -> Result<usize, Failure> {
-    let is_stored = |owner: &v1::Owner| {
-        let kind = orphans::adapter_of(owner).map(|adapter| adapter.kind.name);
-        let key = Key::new(&owner.namespace, &owner.name);
-        stores
-            .iter()
-            .any(|(adapter, store)| kind == Some(adapter.kind.name) && store.get(&key).is_some())
-    };
-    // The stores have only the objects that are infralb's, and an owner can have stopped being so.
-    let suspects: Vec<_> =
-        owned.iter().map(|(owner, _)| owner).filter(|owner| !is_stored(owner)).collect();
+    mut request: v1::ListLoadBalancersRequest,
+    suspects: &mut Suspects,
+) -> Result<usize, CallError> {
+    let mut listed = 0;
+    loop {
+        let page = context.client.list_page(&request).await?;
+        listed += page.load_balancers.len();
+        for balancer in &page.load_balancers {
+            if let Some(owner) = balancer.owner()
+                && !is_stored(stores, owner)
+            {
+                let service = Key::new(balancer.namespace(), &balancer.service_name);
+                suspects.insert((owner.clone(), service));
+            }
+        }
+        if page.next_page_token.is_empty() {
+            return Ok(listed);
+        }
+        request.page_token = page.next_page_token;
+    }
+}
+
+fn is_stored(stores: &Stores<'_>, owner: &v1::Owner) -> bool {
+    let kind = orphans::adapter_of(owner).map(|adapter| adapter.kind.name);
+    let key = Key::new(&owner.namespace, &owner.name);
+    stores
+        .iter()
+        .any(|(adapter, store)| kind == Some(adapter.kind.name) && store.get(&key).is_some())
+}
+
+/// The stores have only the objects that are infralb's, and an owner can have stopped being so.
+async fn count_gone(context: &Context, suspects: &Suspects) -> Result<usize, Failure> {
+    let owners: Vec<_> = suspects.iter().map(|(owner, _)| owner).collect();
     let namespace = context.namespace.as_deref().unwrap_or_default();
-    let gone = orphans::gone(&context.api, namespace, &suspects).await?;
-    Ok(suspects.iter().filter(|owner| gone.contains(*owner)).count())
+    let gone = orphans::gone(&context.api, namespace, &owners).await?;
+    Ok(owners.iter().filter(|owner| gone.contains(*owner)).count())
 }
