@@ -58,8 +58,6 @@ pub enum Connections {
 
 pub struct Transport {
     pool: Arc<Pool>,
-    /// Keeps the connection of [`Connections::Single`] in the pool, where watches find it.
-    _single: Option<Arc<Http>>,
     /// Adds the server's URL and the credentials to each request on a connection.
     authorize: Box<dyn Fn(Http) -> Http + Send + Sync>,
     pub requests: Http,
@@ -74,7 +72,7 @@ struct Pool {
     /// Without credentials.
     config: Config,
     tls: rustls::ClientConfig,
-    requests: Http,
+    requests: Arc<Http>,
     permits: Semaphore,
     watches: Mutex<Vec<Weak<Http>>>,
 }
@@ -94,14 +92,11 @@ impl Transport {
         let authorize = Box::new(move |http: Http| Http::new(layers.service(http)));
         let pool = match connections {
             Connections::Shared(key) => Pool::shared(config, key)?,
-            Connections::Own | Connections::Single => Pool::new(config)?,
+            Connections::Own => Pool::new(config, Purpose::Requests)?,
+            Connections::Single => Pool::new(config, Purpose::Watches)?,
         };
-        let single = match connections {
-            Connections::Single => Some(pool.watch_connection()?),
-            Connections::Own | Connections::Shared(_) => None,
-        };
-        let requests = authorize(single.as_deref().unwrap_or(&pool.requests).clone());
-        Ok(Self { pool, _single: single, authorize, requests })
+        let requests = authorize(Http::clone(&pool.requests));
+        Ok(Self { pool, authorize, requests })
     }
 
     pub fn permits(&self) -> &Semaphore {
@@ -133,15 +128,21 @@ impl Pool {
         Ok(connection)
     }
 
-    fn new(mut config: Config) -> Result<Arc<Self>, BoxError> {
+    /// With `first` for watches, requests go over the first connection of the watches.
+    fn new(mut config: Config, first: Purpose) -> Result<Arc<Self>, BoxError> {
         let tls = super::tls::client_config(config.clone())?;
         config.auth_info = kube::config::AuthInfo::default();
+        let requests = Arc::new(connect(&config, tls.clone(), first)?);
+        let watches = match first {
+            Purpose::Requests => Vec::new(),
+            Purpose::Watches => vec![Arc::downgrade(&requests)],
+        };
         Ok(Arc::new(Self {
-            requests: connect(&config, tls.clone(), Purpose::Requests)?,
             config,
             tls,
+            requests,
             permits: Semaphore::new(PARALLEL_REQUESTS),
-            watches: Mutex::default(),
+            watches: Mutex::new(watches),
         }))
     }
 
@@ -150,7 +151,7 @@ impl Pool {
         if let Some(pool) = pools.get(&key).and_then(Weak::upgrade) {
             return Ok(pool);
         }
-        let pool = Self::new(config)?;
+        let pool = Self::new(config, Purpose::Requests)?;
         pools.retain(|_, pool| pool.strong_count() > 0);
         pools.insert(key, Arc::downgrade(&pool));
         Ok(pool)
