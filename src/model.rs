@@ -5,14 +5,13 @@ mod error;
 mod finding;
 pub mod flag;
 mod gateway;
+mod labels;
 pub mod name;
 mod request;
 mod spec;
 mod target;
 pub mod text;
 mod tokens;
-
-use std::collections::BTreeMap;
 
 pub use balancer::{
     Address, AddressKind, BackendCount, Endpoint, Ingress, LoadBalancer, State, match_endpoint,
@@ -21,6 +20,7 @@ pub use balancer::{
 pub use error::{Error, Reason, Result, Violation};
 pub use finding::{Finding, FindingReason, Severity, Stage};
 pub use gateway::{Binding, GatewayRef, Phase};
+pub use labels::{Labels, has_all, labels, selector_text};
 pub use request::{
     CheckCredentials, Create, Delete, DeleteOutcome, Deleted, Ensure, EnsureOutcome, Ensured, Get,
     Imposed, List, OwnerFilter, Page, Permission, Prune, Pruned, ServiceMatch, View, Watch,
@@ -32,23 +32,5 @@ pub use spec::{
 pub use target::{Owner, Place, SecretRef, Target};
 pub use tokens::{CreateToken, InfraId, Version};
 
-/// Labels, annotations or a selector.
-pub type Labels = BTreeMap<String, String>;
-
 /// The prefix of every key that infralb reserves.
 pub const KEY_PREFIX: &str = "infralb.io/";
-
-/// Whether `labels` holds every pair of `wanted`.
-pub fn has_all(labels: &Labels, wanted: &Labels) -> bool {
-    wanted.iter().all(|(key, value)| labels.get(key) == Some(value))
-}
-
-/// Builds a map from borrowed pairs.
-pub fn labels<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Labels {
-    pairs.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
-}
-
-/// Labels in the form that `kubectl -l` and the API's `labelSelector` take.
-pub fn selector_text(labels: &Labels) -> String {
-    labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
-}

@@ -1,6 +1,6 @@
 //! Collects every bad field of a request, so that one reply lists them all.
 
-use std::{fmt::Display, str::FromStr};
+use std::{collections::BTreeMap, fmt::Display, str::FromStr};
 
 use super::enums::Wire;
 use crate::model::{
@@ -93,9 +93,9 @@ impl Check {
     }
 
     /// The same for a map.
-    pub fn map(&mut self, field: &str, map: Labels) -> Labels {
+    pub fn map(&mut self, field: &str, map: BTreeMap<String, String>) -> Labels {
         if map.len() <= MAX_ENTRIES {
-            return map;
+            return map.into();
         }
         self.too_many_entries(field);
         Labels::new()
@@ -105,7 +105,7 @@ impl Check {
         self.bad(map, format!("has more entries than the limit of {MAX_ENTRIES}"));
     }
 
-    pub fn labels(&mut self, field: &str, labels: Labels) -> Labels {
+    pub fn labels(&mut self, field: &str, labels: BTreeMap<String, String>) -> Labels {
         let labels = self.map(field, labels);
         for (key, value) in &labels {
             self.follows(field, key, name::KEY);

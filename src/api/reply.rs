@@ -50,7 +50,7 @@ impl From<LoadBalancer> for v1::LoadBalancer {
             infra_id: balancer.infra_id.map(|id| String::from(&*id.0)).unwrap_or_default(),
             source_ranges: balancer.source_ranges,
             ingresses: all(balancer.ingresses.into()),
-            cluster_labels: balancer.cluster_labels,
+            cluster_labels: balancer.cluster_labels.into(),
             gateway: balancer.gateway.map(|gateway| gateway.to_string()).unwrap_or_default(),
         }
     }

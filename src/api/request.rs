@@ -323,8 +323,8 @@ mod tests {
                 r#ref: Some(v1::LoadBalancerRef { name: text.clone(), ..Default::default() }),
                 spec: Some(v1::LoadBalancerSpec {
                     ports: vec![port; 30],
-                    labels: map.clone(),
-                    annotations: map,
+                    labels: map.clone().into(),
+                    annotations: map.into(),
                     source_ranges: vec![text],
                     ..Default::default()
                 }),

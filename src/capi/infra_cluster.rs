@@ -82,10 +82,7 @@ impl TryFrom<Wire> for InfraCluster {
         meta.annotations.retain(|key, _| {
             key.contains("cluster.x-k8s.io/") || key.to_ascii_lowercase().starts_with(KEY_PREFIX)
         });
-        let labels = std::mem::take(&mut meta.labels).into_iter();
-        meta.labels = labels
-            .filter(|(key, _)| key == CLUSTER_NAME && meta.owner_references.is_empty())
-            .collect();
+        meta.labels.retain(|key, _| key == CLUSTER_NAME && meta.owner_references.is_empty());
         let applier = if is_on(&meta, HAND_BACK) {
             applier(&serde_json::from_str(metadata.get())?)
         } else {

@@ -96,7 +96,8 @@ impl<'a> Subject<'a> {
     /// Set while upstream's finalizer shows that a Service of upstream's may be there.
     pub fn take_over(self) -> Option<v1::ServiceMatch> {
         let from_upstream = self.object.meta.has_finalizer(self.adapter.upstream_finalizer);
-        from_upstream.then(|| v1::ServiceMatch { selector: self.selector(), labels: Labels::new() })
+        from_upstream
+            .then(|| v1::ServiceMatch { selector: self.selector().into(), ..Default::default() })
     }
 
     /// The address of `balancer` that the object's endpoint names, or that is to become its endpoint.
@@ -230,9 +231,9 @@ impl<'a> Intent<'a> {
             spec: Some(v1::LoadBalancerSpec {
                 r#type: self.template.service_type.into(),
                 ports: self.ports(placement),
-                selector: subject.selector(),
-                labels,
-                annotations: self.template.annotations.clone(),
+                selector: subject.selector().into(),
+                labels: labels.into(),
+                annotations: self.template.annotations.clone().into(),
                 vm_backends: subject.backend_interface().map(|interface| v1::VmBackends {
                     all: true,
                     interface: interface.into(),

@@ -1,7 +1,5 @@
 //! Says whether a change would make a load balancer implementation take an ingress away.
 
-use std::collections::BTreeMap;
-
 use super::{
     pools::{self, Pool},
     provider::selection::{self, Allocator, SELECTORS, Selects},
@@ -157,7 +155,8 @@ impl<'a> Guard<'a> {
         let mut own = pools.iter().filter(|pool| self.hosts.iter().any(|host| pool.contains(host)));
         let pool = own.find(|pool| pool.admits(self.service) && !pool.admits(next))?;
         let labels = [&self.service.meta.labels, &next.meta.labels];
-        let mut changed: Vec<_> = labels.into_iter().flat_map(BTreeMap::keys).cloned().collect();
+        let mut changed: Vec<_> =
+            labels.into_iter().flat_map(|labels| labels.keys()).cloned().collect();
         changed.retain(|key| labels[0].get(key) != labels[1].get(key));
         changed.sort();
         changed.dedup();

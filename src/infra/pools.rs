@@ -1,7 +1,7 @@
 //! The address pools of MetalLB and Cilium. They say whether a change of labels costs a Service
 //! its address, and whether a lost address can be had again.
 
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
@@ -68,7 +68,7 @@ impl Pool {
 
     /// Whether its selectors let `service` have an address.
     pub fn admits(&self, service: &Service) -> bool {
-        let mut labels = service.meta.labels.clone();
+        let mut labels = BTreeMap::from(service.meta.labels.clone());
         // Cilium lets a selector use these as if they were labels.
         labels.insert("io.kubernetes.service.namespace".into(), service.meta.namespace.clone());
         labels.insert("io.kubernetes.service.name".into(), service.meta.name.clone());

@@ -296,7 +296,7 @@ impl Record for Service {
         let entries = labels.iter().chain(annotations.iter());
         let bytes: usize = entries.map(|(key, value)| key.len() + value.len()).sum();
         if bytes > MAX_BYTES && !annotations.contains_key(OWNER) {
-            annotations.clear();
+            *annotations = Labels::new();
             labels.retain(|key, _| key.starts_with("cluster.x-k8s.io/"));
             self.is_abridged = true;
         }

@@ -10,7 +10,10 @@ use super::{
     observed::{Backend, SERVICE_NAME, SLICE_MANAGED_BY as MANAGED_BY, Slice, SlicePort, Vmi},
     service::Service,
 };
-use crate::{k8s::Meta, model::IpFamily};
+use crate::{
+    k8s::Meta,
+    model::{IpFamily, Labels},
+};
 
 const MANAGER: &str = "infralb.io";
 /// cloud-provider-kubevirt's EndpointSlice controller. While it runs, it deletes every other slice
@@ -57,7 +60,7 @@ pub fn steps(service: &Service, vmis: &[Arc<Vmi>], slices: &[Arc<Slice>]) -> Vec
             }
             // That controller takes a backend with a reference for a stranger.
             for backend in &mut endpoints {
-                backend.target_ref.clear();
+                backend.target_ref = Labels::new();
             }
             let slice = ours.remove(first);
             writes.extend(patch(slice, &endpoints, &ports));

@@ -124,7 +124,7 @@ impl Tenant {
             ("cluster.x-k8s.io/tenant-service-namespace", &service.meta.namespace),
             (CLUSTER_NAME, &self.cluster),
         ]);
-        v1::ServiceMatch { labels, selector: Labels::new() }
+        v1::ServiceMatch { labels: labels.into(), ..Default::default() }
     }
 
     pub fn ensure(
@@ -137,7 +137,7 @@ impl Tenant {
         v1::EnsureLoadBalancerRequest {
             r#ref: Some(self.target(infra_name(service))),
             spec: Some(v1::LoadBalancerSpec {
-                selector: self.selector(backends),
+                selector: self.selector(backends).into(),
                 labels: marks.labels.clone(),
                 vm_backends: self.vm_backends(backends),
                 ..translate(rules, service)

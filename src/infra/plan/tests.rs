@@ -136,7 +136,7 @@ fn a_remade_service_does_not_ask_for_an_address_twice() {
 }
 
 fn any_spec() -> impl Strategy<Value = Spec> {
-    let map = || prop::collection::btree_map("[a-c]", "[x-z]", 0..3);
+    let map = || prop::collection::btree_map("[a-c]", "[x-z]", 0..3).prop_map_into();
     let ports = prop::collection::btree_map(1..5u16, any::<bool>(), 1..4);
     (ports, map(), map(), map(), any::<bool>()).prop_map(
         |(ports, selector, labels, annotations, ranged)| Spec {

@@ -79,7 +79,7 @@ fn the_first_rule_that_matches_applies_over_the_files_keys() {
         let who = owner(who);
         assert_eq!(policy.of(&who).max_load_balancers(), max, "{who}");
         let annotations = policy.of(&who).imposed().annotations;
-        assert_eq!([&annotations["a"], &annotations["b"]], ["file", b]);
+        assert_eq!(["a", "b"].map(|key| annotations.get(key).unwrap()), ["file", b]);
         assert!(policy.of(&who).admit_spec(&annotated("never", "").spec).is_err());
     }
     assert_eq!(policy.of(&owner(GOLD)).imposed().labels, labels([("team", "t-gold-a")]));

@@ -139,7 +139,7 @@ mod tests {
             let listed = backends(&all(), &vmis[gone..], IpFamily::IPv4);
             let ready = listed.iter().filter(|backend| backend.is_ready());
             assert_eq!(
-                ready.map(|backend| &backend.target_ref["name"]).collect::<Vec<_>>(),
+                ready.map(|backend| backend.target_ref.get("name").unwrap()).collect::<Vec<_>>(),
                 expected
             );
             assert_eq!(listed.iter().any(Backend::is_draining), gone <= 2);

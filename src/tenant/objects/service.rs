@@ -6,7 +6,7 @@ use serde_json::Value;
 use crate::{
     capi::FINALIZER,
     k8s::{Condition, Key, Meta, Record, ResourceVersion},
-    model::{IpFamily, IpFamilyPolicy, Protocol, ServiceType, TrafficPolicy},
+    model::{IpFamily, IpFamilyPolicy, Labels, Protocol, ServiceType, TrafficPolicy},
 };
 
 /// The finalizer that cloud-provider-kubevirt leaves on a tenant's Service.
@@ -51,12 +51,16 @@ struct WireMeta {
 impl From<Wire> for Service {
     fn from(Wire { metadata, spec, status }: Wire) -> Self {
         let WireMeta { mut meta, writes } = metadata;
-        meta.labels.clear();
+        meta.labels = Labels::new();
         meta.owner_references = [].into();
-        let is_long =
-            |key: &String, value: &mut String| value.len() > MAX_ANNOTATION && key != SOURCE_RANGES;
-        let long_annotations: Vec<_> =
-            meta.annotations.extract_if(.., is_long).map(|(key, _)| key).collect();
+        let mut long_annotations = Vec::new();
+        meta.annotations.retain(|key, value| {
+            let is_long = value.len() > MAX_ANNOTATION && key != SOURCE_RANGES;
+            if is_long {
+                long_annotations.push(key.clone());
+            }
+            !is_long
+        });
         let ingress_writer = writes.iter().rfind(|write| {
             write["manager"] != "infralb"
                 && write["fieldsV1"]["f:status"]["f:loadBalancer"]["f:ingress"].is_object()
