@@ -4,21 +4,18 @@
 //! Authorization follows in the handlers, because it depends on the message.
 
 use std::{
+    convert::Infallible,
     sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
 
-use axum::{
-    body::Body,
-    extract::{Request, State},
-    middleware::{Next, from_fn, from_fn_with_state},
-    response::Response,
-};
+use axum::{body::Body, extract::Request};
 use bytes::{Bytes, BytesMut};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, Full};
 use tokio::time::{sleep, timeout};
 use tonic::{Code, Status, service::Routes};
 use tonic_types::StatusExt;
+use tower::{ServiceExt, service_fn};
 use tracing::{Instrument, field::Empty};
 
 use super::{
@@ -28,7 +25,10 @@ use super::{
     connection::Claim,
 };
 use crate::{
-    api::{check_map_sizes, v1::load_balancer_service_server::LoadBalancerServiceServer},
+    api::{
+        check_map_sizes,
+        v1::load_balancer_service_server::{LoadBalancerServiceServer, SERVICE_NAME},
+    },
     model::{Reason, text},
     telemetry::{metrics::METRICS, trace},
 };
@@ -43,21 +43,28 @@ const REFUSAL_PAUSE: Duration = Duration::from_millis(500);
 /// Stands for the callers on connections that have had no authenticated call yet.
 static UNIDENTIFIED: LazyLock<Arc<str>> = LazyLock::new(|| "the queue of new callers".into());
 
-/// The API, behind its middleware.
-pub fn routes(handlers: Handlers) -> Routes {
-    let admission = Admission {
-        authenticator: handlers.authenticator.clone(),
-        budgets: handlers.budgets.clone(),
-    };
-    let service = LoadBalancerServiceServer::new(handlers).max_decoding_message_size(MAX_MESSAGE);
-    Routes::new(service)
-        .into_axum_router()
-        .route_layer(from_fn_with_state(admission, admit))
-        .route_layer(from_fn(observe))
-        .into()
+type Response = http::Response<tonic::body::Body>;
+
+struct Admission {
+    authenticator: Arc<Authenticator>,
+    budgets: Arc<Budgets>,
+    handlers: LoadBalancerServiceServer<Handlers>,
 }
 
-async fn observe(request: Request, next: Next) -> Response {
+/// The API, behind its middleware. That is one service, since each `axum::middleware::from_fn`
+/// adds about 4% to a warm call.
+pub fn routes(handlers: Handlers) -> Routes {
+    let admission = Arc::new(Admission {
+        authenticator: handlers.authenticator.clone(),
+        budgets: handlers.budgets.clone(),
+        handlers: LoadBalancerServiceServer::new(handlers).max_decoding_message_size(MAX_MESSAGE),
+    });
+    let service = service_fn(move |request| observe(admission.clone(), request));
+    let path = format!("/{SERVICE_NAME}/{{*method}}");
+    Routes::default().into_axum_router().route_service(&path, service).into()
+}
+
+async fn observe(admission: Arc<Admission>, request: Request) -> Result<Response, Infallible> {
     const METHODS: [&str; 8] = [
         "EnsureLoadBalancer",
         "DeleteLoadBalancer",
@@ -82,7 +89,7 @@ async fn observe(request: Request, next: Next) -> Response {
     );
     trace::follow(&span, request.headers());
     let started = Instant::now();
-    let response = next.run(request).instrument(span.clone()).await;
+    let response = admission.call(request).instrument(span.clone()).await;
 
     let status = response.extensions().get::<Status>();
     let info = status.and_then(StatusExt::get_details_error_info);
@@ -97,7 +104,7 @@ async fn observe(request: Request, next: Next) -> Response {
         .call_seconds
         .get_or_create(&[("method", method)])
         .observe(started.elapsed().as_secs_f64());
-    response
+    Ok(response)
 }
 
 fn code_name(code: Code) -> &'static str {
@@ -110,22 +117,17 @@ fn code_name(code: Code) -> &'static str {
     NAMES[code as usize]
 }
 
-#[derive(Clone)]
-struct Admission {
-    authenticator: Arc<Authenticator>,
-    budgets: Arc<Budgets>,
-}
-
-async fn admit(State(admission): State<Admission>, request: Request, next: Next) -> Response {
-    // Boxed, so that its state is freed before a call begins to wait.
-    match Box::pin(admission.admit(request)).await {
-        Ok(request) => next.run(request).await,
-        Err(status) => status.into_http(),
-    }
-}
-
 impl Admission {
-    async fn admit(&self, request: Request) -> Result<Request, Status> {
+    async fn call(&self, request: Request) -> Response {
+        let admitted = match self.admit(request).await {
+            Ok(request) => request,
+            Err(status) => return status.into_http(),
+        };
+        let Ok(response) = self.handlers.clone().oneshot(admitted).await;
+        response
+    }
+
+    async fn admit(&self, request: Request) -> Result<Request<Full<Bytes>>, Status> {
         let budgets = &self.budgets;
         let (mut head, body) = request.into_parts();
         let Claim(claim) = Claim::of(&head.extensions);
@@ -135,7 +137,7 @@ impl Admission {
         } else {
             let payer = claim.get().map_or(&*UNIDENTIFIED, |permit| &permit.caller);
             let _reviewing = budgets.received_calls.take(payer, 1)?;
-            self.authenticator.identify(header.as_ref()).await?
+            Box::pin(self.authenticator.identify(header.as_ref())).await?
         };
         if claim.get().is_none() {
             // Where two first calls race, the loser's permit is given back.
@@ -164,7 +166,7 @@ impl Admission {
             bytes: Arc::new(bytes),
             message_size: message.len(),
         });
-        Ok(Request::from_parts(head, message.into()))
+        Ok(Request::from_parts(head, Full::new(message)))
     }
 }
 
