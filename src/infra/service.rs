@@ -210,7 +210,7 @@ impl Service {
     }
 
     pub fn is_owned_by(&self, owner: &Owner) -> bool {
-        self.owner().as_ref() == Some(owner)
+        self.meta.annotation(OWNER).is_some_and(|stored| owner.is(stored))
     }
 
     /// Whether it has no owner and is the Service that `wanted` describes.

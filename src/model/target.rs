@@ -13,10 +13,20 @@ pub struct Owner {
 impl Owner {
     /// Reads the stored form, `KIND/NAMESPACE/NAME`.
     pub fn parse(text: &str) -> Option<Self> {
-        let (kind, rest) = text.split_once('/')?;
-        let (namespace, name) = rest.split_once('/')?;
+        let [kind, namespace, name] = parts(text)?;
         Some(Self { kind: kind.into(), namespace: namespace.into(), name: name.into() })
     }
+
+    /// Whether `text` is this owner's stored form.
+    pub fn is(&self, text: &str) -> bool {
+        parts(text) == Some([&self.kind, &self.namespace, &self.name])
+    }
+}
+
+fn parts(owner: &str) -> Option<[&str; 3]> {
+    let (kind, rest) = owner.split_once('/')?;
+    let (namespace, name) = rest.split_once('/')?;
+    Some([kind, namespace, name])
 }
 
 impl fmt::Display for Owner {

@@ -1,6 +1,6 @@
 //! How much of the server all callers together may hold, and how much one of them.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
 
@@ -66,7 +66,7 @@ struct Ledger {
 #[derive(Default)]
 struct Used {
     total: usize,
-    by_caller: HashMap<Arc<str>, usize>,
+    by_caller: BTreeMap<Arc<str>, usize>,
 }
 
 /// Gives its amount back when dropped.

@@ -113,9 +113,12 @@ impl OwnerPolicy<'_> {
                 kept.push(format!("the annotation {key}"));
             }
         }
-        for ask in asks_of(service) {
-            if !self.allows_address(ask.address) && has(service, ask) {
-                kept.push(format!("its request for {}", quote(ask.address)));
+        // Every reply comes through here, and the search takes a lookup for each provider's key.
+        if self.policy.rules.iter().any(|rule| rule.addresses.is_some()) {
+            for ask in asks_of(service) {
+                if !self.allows_address(ask.address) && has(service, ask) {
+                    kept.push(format!("its request for {}", quote(ask.address)));
+                }
             }
         }
         if self.rule.node_ports == Some(false) && service.spec.service_type == ServiceType::NodePort
