@@ -3,7 +3,11 @@
 use std::time::Duration;
 
 use serde_json::json;
-use testbed::{Daemon, StandIn, fixtures::kubevirt_cluster, path};
+use testbed::{
+    Daemon, StandIn,
+    fixtures::{infra_name, kubevirt_cluster},
+    path,
+};
 
 use crate::{
     fleets::settle,
@@ -86,7 +90,15 @@ impl Tenants {
         each(0..size.total(), async |index| {
             let (namespace, name) = size.names(index);
             let service = json!({"metadata": {"name": name}, "spec": rig::service(&name)["spec"]});
-            shared.bare.post(&path("services", &namespace, ""), service).await;
+            let service = shared.bare.post(&path("services", &namespace, ""), service).await;
+            // Without a backend, the run would measure the warnings about that.
+            let labels = json!({"kubernetes.io/service-name": infra_name(&service)});
+            let slice = json!({
+                "metadata": {"name": name, "labels": labels},
+                "addressType": "IPv4",
+                "endpoints": [{"addresses": ["10.244.0.9"], "conditions": {"ready": true}}],
+            });
+            rig.infra.bare.post(&path("endpointslices", &namespace, ""), slice).await;
         })
         .await;
         Self { rig, shared, _views: views }

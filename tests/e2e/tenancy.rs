@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
+pub use testbed::fixtures::infra_name;
 use testbed::{
     ControlPlane, Daemon, Kube, Setup, eventually,
     fixtures::{condition, kubevirt_cluster, text},
@@ -93,11 +94,6 @@ pub fn vmi(namespace: &str, cluster: &str, name: &str, ip: &str) -> Value {
         "metadata": {"name": name, "namespace": namespace, "labels": labels},
         "status": {"phase": "Running", "nodeName": "host", "interfaces": [{"name": "default", "ipAddress": ip}]},
     })
-}
-
-/// The name that cloud-provider-kubevirt gives the infra Service.
-pub fn infra_name(service: &Value) -> String {
-    format!("a{:.31}", text(service, "/metadata/uid").replace('-', ""))
 }
 
 pub fn at(name: &str) -> String {

@@ -218,3 +218,8 @@ impl Kube {
         .await
     }
 }
+
+/// The name that cloud-provider-kubevirt gives the infra Service of a tenant's `service`.
+pub fn infra_name(service: &Value) -> String {
+    format!("a{:.31}", text(service, "/metadata/uid").replace('-', ""))
+}
