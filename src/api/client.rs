@@ -156,26 +156,29 @@ impl Client {
         self.call(Delivery::Repeated, &request, send).await
     }
 
-    pub async fn list_page(
-        &self,
-        request: &v1::ListLoadBalancersRequest,
-    ) -> Result<v1::ListLoadBalancersResponse> {
-        let send =
-            |mut stub: Stub<_>, request| async move { stub.list_load_balancers(request).await };
-        self.call(Delivery::Repeated, request, send).await
-    }
-
     /// Every page.
     pub async fn list(
         &self,
-        mut request: v1::ListLoadBalancersRequest,
+        request: v1::ListLoadBalancersRequest,
     ) -> Result<Vec<v1::LoadBalancer>> {
         let mut all = Vec::new();
+        self.list_each(request, |balancer| all.push(balancer)).await?;
+        Ok(all)
+    }
+
+    /// Holds one page at a time, where a whole fleet would take 2 KB for each load balancer.
+    pub async fn list_each(
+        &self,
+        mut request: v1::ListLoadBalancersRequest,
+        mut visit: impl FnMut(v1::LoadBalancer),
+    ) -> Result<()> {
         loop {
-            let page = self.list_page(&request).await?;
-            all.extend(page.load_balancers);
+            let send =
+                |mut stub: Stub<_>, request| async move { stub.list_load_balancers(request).await };
+            let page = self.call(Delivery::Repeated, &request, send).await?;
+            page.load_balancers.into_iter().for_each(&mut visit);
             if page.next_page_token.is_empty() {
-                return Ok(all);
+                return Ok(());
             }
             request.page_token = page.next_page_token;
         }

@@ -8,7 +8,7 @@ use std::{
 use tokio::time::sleep;
 
 use crate::{
-    api::{status::CallError, v1},
+    api::v1,
     capi::{Adapter, InfraCluster, Subject, TenantPlacement, orphans},
     k8s::{Failure, Key},
     reconcile::{Context, Store},
@@ -76,40 +76,23 @@ async fn suspects(context: &Context, stores: &Stores<'_>, places: &mut Places) -
             page_size: 250,
             ..Default::default()
         };
-        match add_suspects(context, stores, request, &mut suspects).await {
-            Err(error) if error.is_outage() => tracing::debug!(%error, "cannot look for orphans"),
-            Ok(listed) if listed > 0 => {}
-            _ => drop(places.remove(&(namespace, secret))),
-        }
-    }
-    suspects
-}
-
-/// Returns how many load balancers were listed. A whole fleet's would take 2 KB each, so it holds
-/// one page at a time.
-async fn add_suspects(
-    context: &Context,
-    stores: &Stores<'_>,
-    mut request: v1::ListLoadBalancersRequest,
-    suspects: &mut Suspects,
-) -> Result<usize, CallError> {
-    let mut listed = 0;
-    loop {
-        let page = context.client.list_page(&request).await?;
-        listed += page.load_balancers.len();
-        for balancer in &page.load_balancers {
+        let mut has_any = false;
+        let listed = context.client.list_each(request, |balancer| {
+            has_any = true;
             if let Some(owner) = balancer.owner()
                 && !is_stored(stores, owner)
             {
                 let service = Key::new(balancer.namespace(), &balancer.service_name);
                 suspects.insert((owner.clone(), service));
             }
+        });
+        match listed.await {
+            Err(error) if error.is_outage() => tracing::debug!(%error, "cannot look for orphans"),
+            Ok(()) if has_any => {}
+            _ => drop(places.remove(&(namespace, secret))),
         }
-        if page.next_page_token.is_empty() {
-            return Ok(listed);
-        }
-        request.page_token = page.next_page_token;
     }
+    suspects
 }
 
 fn is_stored(stores: &Stores<'_>, owner: &v1::Owner) -> bool {
