@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use infralb::v1::{self, load_balancer_service_client::LoadBalancerServiceClient as Rpc};
 use serde_json::json;
-use testbed::{Daemon, fixtures::text, path};
+use testbed::{Daemon, fixtures::infra_name, path};
 
 use crate::{
     measure::{Watch, row, timed},
@@ -103,11 +103,7 @@ async fn tenant(rig: &Rig, servers: &[Daemon]) {
             .bare
             .post(&path("services", "bare", ""), rig::service(&format!("s{index}")))
             .await;
-        let service = path(
-            "services",
-            "lab",
-            &format!("a{:.31}", text(&theirs, "/metadata/uid").replace('-', "")),
-        );
+        let service = path("services", "lab", &infra_name(&theirs));
         rig.infra.bare.appears(&service).await;
         ours.push(
             until(rig, &service, index, watch.sees(&[&format!("\"198.18.0.{index}\"")])).await,
