@@ -75,7 +75,7 @@ async fn case_static_endpoint() {
     let fixed = lab.management.owned(case.clone(), KUBEADM).await;
     assert_eq!(
         published(&lab.management.until(&fixed, |object| object["status"]["ready"] == true).await),
-        "192.0.2.29:32443"
+        "192.0.2.29:30043"
     );
     assert_eq!(lab.infra.get(&lab.service("fixed-lb")).await["spec"]["type"], "ClusterIP");
 
@@ -89,11 +89,11 @@ async fn case_static_endpoint() {
             published(
                 &lab.management.until(&object, |object| object["status"]["ready"] == true).await
             ),
-            "192.0.2.29:32443"
+            "192.0.2.29:30043"
         );
         assert_eq!(
             lab.infra.get(&lab.service(&format!("{name}-lb"))).await["spec"]["ports"][0]["nodePort"]
-                == 32443,
+                == 30043,
             gets_it
         );
     }
