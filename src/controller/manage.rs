@@ -83,6 +83,10 @@ pub fn manage(pass: &mut Pass, intent: &Intent) -> Step<Outcome> {
         }
         _ => {}
     }
+    for warning in &reply.warnings {
+        let message = format!("The {service} was written with a warning: {warning}");
+        outcome.events.push(Event::warning(Reason::InfraWarning, &message));
+    }
     if !is_on(&subject.object.meta, HAND_BACK) && pass.state.handed_back.take().is_some() {
         let message = format!(
             "{MANAGED_BY} came back after the hand-back. If that was not meant, remove it where it is set, such as in Git."

@@ -26,6 +26,7 @@ pub enum Reason {
     HandedBack,
     HandBackBlocked,
     Remade,
+    InfraWarning,
     AddressChanged,
     AddressRestored,
     Abandoned,

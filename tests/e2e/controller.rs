@@ -79,7 +79,7 @@ async fn case_static_endpoint() {
     );
     assert_eq!(lab.infra.get(&lab.service("fixed-lb")).await["spec"]["type"], "ClusterIP");
 
-    // The second finds the node port taken, and gets its Service all the same.
+    // The second finds the node port taken, gets its Service all the same, and is told.
     for (name, gets_it) in [("first", true), ("second", false)] {
         let mut object = case.clone();
         object["metadata"]["name"] = name.into();
@@ -97,6 +97,8 @@ async fn case_static_endpoint() {
             gets_it
         );
     }
+    let told = lab.management.event(lab.ns, "second", "InfraWarning").await;
+    assert_says(&told, &["static/second-lb", "30043", "already allocated"]);
 }
 
 #[tokio::test]
