@@ -25,7 +25,8 @@ use crate::{
     k8s::{Key, Observer, Record, Subscription},
     reconcile::{
         Action, Catalog, Changes, Clusters, Context, Error, Limiter, Memory, Next, Objects,
-        Replies, Report, Shell, Tally, Tasks, Worker, changes, retry_after, while_leading,
+        Progress, Replies, Report, Shell, Tally, Tasks, Worker, changes, retry_after,
+        while_leading,
     },
     telemetry::metrics::METRICS,
 };
@@ -70,7 +71,7 @@ impl Observer<InfraCluster> for Dispatcher {
 pub async fn run(context: Context, settings: Settings) {
     let catalog = Catalog::new(&context);
     let clusters = Arc::new(Clusters::start(&catalog));
-    let limiter = Limiter::new(PARALLEL_PASSES);
+    let limiter = Limiter::new(PARALLEL_PASSES, Progress::default());
     let controllers = ADAPTERS.map(|adapter| {
         let (observer, changed) = changes();
         let unfinalized = Unfinalized::default();

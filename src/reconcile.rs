@@ -27,7 +27,7 @@ pub use self::{
     report::{Event, Reason, Report, Status},
     shell::{Objects, Shell, record_event},
     store::{Catalog, Changes, Store, changes},
-    tasks::{Backoff, Limiter, Next, Tasks, Worker},
+    tasks::{Backoff, Limiter, Next, Progress, Tasks, Worker},
 };
 pub use crate::telemetry::metrics::Tally;
 use crate::{

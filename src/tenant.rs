@@ -29,7 +29,7 @@ use self::{
 use crate::{
     capi::KUBEVIRT,
     k8s::{Secrets, Signals},
-    reconcile::{Catalog, Clusters, Context, Limiter, Objects, Tasks, changes},
+    reconcile::{Catalog, Clusters, Context, Limiter, Objects, Progress, Tasks, changes},
 };
 
 const PARALLEL_PASSES: usize = 16;
@@ -63,8 +63,9 @@ pub async fn run(context: Context, rules: Rules) {
         machine_changes: machine_changes.clone(),
         context: context.clone(),
         rules: Arc::new(rules),
+        service_progress: Progress::default(),
     });
-    let tasks = Tasks::new(Limiter::new(PARALLEL_PASSES), context.resync);
+    let tasks = Tasks::new(Limiter::new(PARALLEL_PASSES, Progress::default()), context.resync);
     while let Some(key) = changed.recv().await {
         tasks.wake(key, |key, wakeup| {
             TenantWorker::new(management.clone(), key.clone(), wakeup.clone())

@@ -64,20 +64,19 @@ impl Backoff {
 pub struct Limiter {
     fresh: Semaphore,
     retries: Semaphore,
-    /// How many passes have ended within their permit.
-    ended: AtomicUsize,
+    ended: Progress,
 }
+
+/// How many passes have ended within their permit. Limiters whose passes wait on the same servers
+/// share one, since a busy server leaves each of them with only slow passes.
+pub type Progress = Arc<AtomicUsize>;
 
 impl Limiter {
     const TICK: Duration = Duration::from_millis(500);
     const MAX_TICKS: u8 = 8;
 
-    pub fn new(at_once: usize) -> Arc<Self> {
-        Arc::new(Self {
-            fresh: Semaphore::new(at_once),
-            retries: Semaphore::new(at_once),
-            ended: AtomicUsize::new(0),
-        })
+    pub fn new(at_once: usize, ended: Progress) -> Arc<Self> {
+        Arc::new(Self { fresh: Semaphore::new(at_once), retries: Semaphore::new(at_once), ended })
     }
 
     /// While other passes end, a slow one means a busy API server, and more would swamp it.
@@ -200,14 +199,15 @@ mod tests {
 
     /// For how many ticks a pass that never ends keeps its permit.
     async fn kept(others_end: bool) -> u8 {
-        let limiter = Limiter::new(1);
+        let progress = Progress::default();
+        let [limiter, neighbour] = [(); 2].map(|()| Limiter::new(1, progress.clone()));
         let mut ticks = 0;
         let mut stuck =
             pin!(limiter.hold(limiter.fresh.acquire().await, std::future::pending::<()>()));
         stuck.as_mut().now_or_never();
         while limiter.fresh.available_permits() == 0 {
             if others_end {
-                limiter.hold((), async {}).await;
+                neighbour.hold((), async {}).await;
             }
             sleep(Limiter::TICK + Duration::from_millis(2)).await;
             stuck.as_mut().now_or_never();

@@ -27,7 +27,7 @@ use super::{
 use crate::{
     api::v1,
     k8s::{Api, Key, Kind, Meta, Signals, Source},
-    reconcile::{Context, Limiter, Objects, Store, Tasks, changes, while_leading},
+    reconcile::{Context, Limiter, Objects, Progress, Store, Tasks, changes, while_leading},
 };
 
 /// A tenant's share of the work, whatever it asks for.
@@ -114,7 +114,7 @@ impl TenantSession {
             .iter()
             .map(|balancer| (balancer.service_name.clone(), State::of(balancer)));
         let serving = Arc::new(Serving {
-            tasks: Tasks::new(Limiter::new(PARALLEL_PASSES), start.context.resync),
+            tasks: Tasks::new(Limiter::new(PARALLEL_PASSES, start.progress), start.context.resync),
             admitted: Mutex::new(admitted.collect()),
             context: start.context,
             rules: start.rules,
@@ -171,6 +171,7 @@ pub struct Start {
     pub machines: Arc<Store<Machine>>,
     pub machine_changes: Signals,
     pub events: Arc<EventBudget>,
+    pub progress: Progress,
 }
 
 impl Drop for TenantSession {

@@ -19,8 +19,8 @@ use crate::{
     },
     k8s::{Failure, Key, Secrets, Signals, Subscription},
     reconcile::{
-        Clusters, Context, Error, Event, Next, Objects, Reason, Shell, Store, Worker, hash,
-        record_event,
+        Clusters, Context, Error, Event, Next, Objects, Progress, Reason, Shell, Store, Worker,
+        hash, record_event,
     },
 };
 
@@ -37,6 +37,8 @@ pub struct Management {
     pub kubevirt_machines: Arc<Store<Machine>>,
     /// Keyed by the namespace and the Cluster's name.
     pub machine_changes: Signals,
+    /// For the limiters of all tenants' Services.
+    pub service_progress: Progress,
 }
 
 pub struct TenantWorker {
