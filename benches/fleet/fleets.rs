@@ -9,6 +9,7 @@ use crate::{
     gateway,
     measure::{
         QUIET, Rounds, Watch, connections, cpu_seconds, descriptors, each, memory, tally, timed,
+        writes,
     },
     rig::{self, Rig},
 };
@@ -91,13 +92,11 @@ impl Fleet {
 
         let restart = rig.requests_during(self.restart(&mut daemons)).await;
         let status = self.status(&rig).await;
-        let is_write =
-            |request: &String| !["get ", "list "].iter().any(|read| request.starts_with(read));
         println!(
             "| {} | {rounds} | {cpu:.1} s | {idle} | {now} ({peak}) | {descriptors} | {busy} / {quiet} | \
              {watches} | {streams:?} | {settled} | {} | {status} |",
             self.name,
-            tally(restart.into_iter().filter(is_write)),
+            writes(restart),
         );
     }
 

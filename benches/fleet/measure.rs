@@ -113,6 +113,14 @@ pub fn tally(requests: impl IntoIterator<Item = String>) -> String {
     if counts.is_empty() { "none".into() } else { counts.join(", ") }
 }
 
+/// The same, for those that write.
+pub fn writes(mut requests: Vec<String>) -> String {
+    requests.retain(|request| {
+        !["get ", "list ", "watch "].iter().any(|read| request.starts_with(read))
+    });
+    tally(requests)
+}
+
 /// A bare watch, which parses no event that it passes over.
 pub struct Watch {
     kube: Kube,

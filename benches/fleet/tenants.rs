@@ -11,7 +11,7 @@ use testbed::{
 
 use crate::{
     fleets::settle,
-    measure::{QUIET, Rounds, Watch, connections, each, memory, tally, timed},
+    measure::{QUIET, Rounds, Watch, connections, each, memory, tally, timed, writes},
     rig::{self, Cluster, Rig},
     view::View,
 };
@@ -27,8 +27,9 @@ pub struct Size {
 }
 
 pub const HEADER: &str = "| Tenants | Load balancers | All have an address | Bare writes | Ratio | \
-    Tenant controller, MiB | Server, MiB | Connections to the infra cluster | Requests when settled |\n\
-    | --- | --- | --- | --- | --- | --- | --- | --- | --- |";
+    Tenant controller, MiB | Server, MiB | Connections to the infra cluster | Requests when settled | \
+    Writes to the tenants | Writes to the infra cluster |\n\
+    | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- |";
 
 /// Fresh API servers with the tenants' Services, which nothing has acted on.
 struct Tenants {
@@ -112,7 +113,12 @@ impl Tenants {
         requests.extend(self.shared.plane.requests("infralb").split_off(before));
         let [server, controller] = [0, 1].map(|index| memory([&daemons[index]], "VmRSS"));
         let connections = connections(&daemons[0], self.rig.infra.plane.port);
-        format!("{controller} | {server} | {connections} | {}", tally(requests))
+        let [tenants, infra] = [&self.shared, &self.rig.infra]
+            .map(|cluster| writes(cluster.plane.requests("infralb")));
+        format!(
+            "{controller} | {server} | {connections} | {} | {tenants} | {infra}",
+            tally(requests)
+        )
     }
 
     /// The finalizer, the infra Service, its address, and the tenant's status.
