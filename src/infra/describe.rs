@@ -129,7 +129,8 @@ fn findings(
     addresses: &[Address],
     published: Option<&Address>,
 ) -> Vec<Finding> {
-    let mut failures = provider::failures(service, seen.events.as_deref().unwrap_or_default());
+    let events = seen.events.as_deref().unwrap_or_default();
+    let mut failures = provider::failures(service, events);
     let mut lost = Vec::from_iter(
         published.and_then(|published| address_changed(service, seen, addresses, published)),
     );
@@ -140,10 +141,8 @@ fn findings(
     match state {
         State::Deleting => [vec![finalizer_pending(service)], failures].concat(),
         State::Pending if is_stuck => [lost, failures].concat(),
-        State::Pending if failures.is_empty() => {
-            [vec![pending_cause(service, seen)], lost].concat()
-        }
-        State::Pending => [failures, lost].concat(),
+        State::Pending if provider::is_refused(service, events) => [failures, lost].concat(),
+        State::Pending => [vec![pending_cause(service, seen)], failures, lost].concat(),
         State::Ready | State::Absent => {
             for failure in &mut failures {
                 failure.severity = failure.severity_when_ready();

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use self::causes::Cause;
 use super::{observed::Event, service::Service};
 use crate::{
-    k8s::ResourceVersion,
+    k8s::{Condition, ResourceVersion},
     model::{Finding, FindingReason, ServiceType, text},
 };
 
@@ -73,6 +73,11 @@ impl Report {
 
     fn cause(&self) -> &'static Cause {
         Cause::of(&self.reason, &self.message)
+    }
+
+    /// Kubernetes' own trouble with Endpoints and EndpointSlices keeps no address away.
+    fn is_about_endpoints(&self) -> bool {
+        self.source.starts_with("endpoint-") || self.reason.contains("Endpoint")
     }
 }
 
@@ -141,19 +146,29 @@ fn warnings(service: &Service, events: &[Arc<Event>]) -> Vec<Report> {
     // By reason rather than by time, so that two warnings that repeat in turn do not swap places.
     warnings.sort_by_cached_key(|warning| (warning.reason.clone(), Reverse(warning.order())));
     warnings.dedup_by(|next, first| next.reason == first.reason);
-    warnings.sort_by_key(|warning| warning.cause().is_unknown());
+    warnings.sort_by_key(|warning| (warning.is_about_endpoints(), warning.cause().is_unknown()));
     warnings
+}
+
+fn refusals(service: &Service) -> impl Iterator<Item = &Condition> {
+    service.conditions.iter().filter(|condition| {
+        condition.status == "False" && CONDITIONS.contains(&condition.kind.as_str())
+    })
+}
+
+/// Whether any of the [`failures`] could be why the Service has no address.
+pub fn is_refused(service: &Service, events: &[Arc<Event>]) -> bool {
+    refusals(service).next().is_some()
+        || warnings(service, events).iter().any(|warning| !warning.is_about_endpoints())
 }
 
 /// The failures that stand, the likeliest cause first.
 pub fn failures(service: &Service, events: &[Arc<Event>]) -> Vec<Finding> {
     let mut findings = Vec::new();
-    for condition in &service.conditions {
-        if condition.status == "False" && CONDITIONS.contains(&condition.kind.as_str()) {
-            let source = format!("the condition {}", condition.kind);
-            let message = condition.message.as_deref().unwrap_or_default();
-            findings.push(finding(service, &source, &condition.reason, message));
-        }
+    for condition in refusals(service) {
+        let source = format!("the condition {}", condition.kind);
+        let message = condition.message.as_deref().unwrap_or_default();
+        findings.push(finding(service, &source, &condition.reason, message));
     }
     for warning in warnings(service, events).iter().take(MAX_WARNINGS) {
         findings.push(finding(service, &warning.source, &warning.reason, &warning.message));
@@ -176,9 +191,8 @@ pub fn refusal_to_store(
     if !awaits_address(service) {
         return None;
     }
-    // Kubernetes' own trouble with Endpoints and EndpointSlices is no refusal of an address.
     let mut warnings = warnings(service, events).into_iter();
-    let latest = warnings.find(|warning| !warning.reason.contains("Endpoint"))?;
+    let latest = warnings.find(|warning| !warning.is_about_endpoints())?;
     let stored = service.stored::<Report>(REFUSAL);
     if stored.as_ref() == Some(&latest) {
         return stored;
@@ -199,7 +213,7 @@ pub fn refusal_to_store(
     Some(if is_current { stored } else { latest })
 }
 
-/// Why a Service has no ingress when nothing has failed.
+/// Why a Service has no ingress when nothing has refused it one.
 pub fn silence(service: &Service, events: &[Arc<Event>], now: Timestamp) -> Finding {
     let place = service.place();
     let sign = events_of(service, events)

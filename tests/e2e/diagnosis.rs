@@ -329,3 +329,30 @@ async fn a_node_port_keeps_to_one_ready_node() {
     lab.infra.create(headless).await;
     assert_eq!(reasons(&lab.get("headless", false).await.unwrap().findings), ["NO_ADDRESS"]);
 }
+
+#[tokio::test]
+async fn a_bystanders_warning_is_not_given_as_the_cause_of_a_missing_address() {
+    let lab = Lab::new("bystander").await;
+    let hinted = |spec: &mut v1::LoadBalancerSpec| {
+        spec.annotations.insert("service.kubernetes.io/topology-mode".into(), "Auto".into());
+    };
+    lab.ensure("lb", hinted).await;
+    lab.infra.event(lab.ns, "lb", "TopologyAwareHintsDisabled").await;
+    let service = lab.service("lb");
+    for (reason, words) in [
+        ("PolicyViolation", "policy require-labels/team fail"),
+        ("FailedToUpdateEndpoint", "the object has been modified"),
+        ("FailedToUpdateEndpointSlices", "exceeded quota"),
+    ] {
+        lab.infra.report(&service, "Warning", reason, words).await;
+    }
+    let mut watch = lab.watch("lb").await;
+    watch.until(|lb| lb.findings.iter().any(|found| found.message.contains("quota"))).await;
+    let findings = lab.ensure("lb", hinted).await.load_balancer.unwrap().findings;
+    assert_eq!(reasons(&findings), ["NO_PROVIDER_RESPONSE", "PROVIDER_ERROR"]);
+    let annotations = lab.infra.get(&service).await["metadata"]["annotations"].take();
+    assert!(annotations["infralb.io/refusal"].is_null(), "{annotations}");
+
+    lab.infra.report(&service, "Warning", "NeverHeardOf", "no address today").await;
+    watch.finding("PROVIDER_ERROR", "no address today").await;
+}

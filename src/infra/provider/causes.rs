@@ -95,7 +95,13 @@ const HARMLESS: &[(&str, &str)] = &[
     ("ClusterIPNotAllocated", "repairing"),
     ("PortNotAllocated", "repairing"),
     ("FailedToUpdateEndpointSlices", "the object has been modified"),
+    ("FailedToUpdateEndpoint", "the object has been modified"),
+    ("TopologyAwareHintsDisabled", ""),
+    // MetalLB
     ("deprecatedAnnotation", ""),
+    // Kyverno's audits
+    ("PolicyViolation", ""),
+    ("PolicyError", ""),
 ];
 
 impl Cause {
