@@ -24,7 +24,7 @@ pub use self::lease::while_leading;
 pub use self::{
     action::{Action, Memory, Outcome, Replies, Step, hash, retry_after},
     clusters::Clusters,
-    report::{Event, Reason, Report, Status},
+    report::{Event, Reason, Report, Status, describe_changes},
     shell::{Objects, Shell, record_event},
     store::{Catalog, Changes, Store, changes},
     tasks::{Backoff, Limiter, Next, Progress, Tasks, Worker},

@@ -6,6 +6,7 @@ use tokio::time::Instant;
 
 use super::{existing, leave, manage, serving, status};
 use crate::{
+    api::status::CallError,
     capi::{
         Cluster, FINALIZER, Intent, MANAGED_BY, PLACEMENT, Subject,
         options::{DRY_RUN, HAND_BACK, is_on, switch},
@@ -50,21 +51,24 @@ impl State {
 
 impl Pass<'_> {
     pub fn decide(mut self) -> Step<Outcome> {
-        match self.choose().map_err(|action| *action) {
-            Err(Action::Fail(error)) => {
-                let mut report = Report::of_error(&error);
-                if error.is(model::Reason::InfraChanged) {
-                    let message = format!("{error} It is `infra` in the annotation {PLACEMENT}.");
-                    report.event = report.event.with_message(&message);
-                }
-                if self.subject.object.meta.is_deleting() {
-                    return leave::held_up(&mut self, report)
-                        .map(|outcome| outcome.after_error(&error));
-                }
-                Ok(status::show(&mut self, &report, status::Seen::Nothing)?.after_error(&error))
-            }
-            step => step.map_err(Box::new),
+        let mut outcome = match self.choose().map_err(|action| *action) {
+            Err(Action::Fail(error)) => self.show_error(&error)?.after_error(&error),
+            step => step?,
+        };
+        outcome.events.extend(std::mem::take(&mut self.memory.written));
+        Ok(outcome)
+    }
+
+    fn show_error(&mut self, error: &CallError) -> Step<Outcome> {
+        let mut report = Report::of_error(error);
+        if error.is(model::Reason::InfraChanged) {
+            let message = format!("{error} It is `infra` in the annotation {PLACEMENT}.");
+            report.event = report.event.with_message(&message);
         }
+        if self.subject.object.meta.is_deleting() {
+            return leave::held_up(self, report);
+        }
+        status::show(self, &report, status::Seen::Nothing)
     }
 
     fn choose(&mut self) -> Step<Outcome> {

@@ -10,11 +10,13 @@ use super::{
 use crate::{
     api::{status::CallError, v1},
     capi::{
-        Intent, MANAGED_BY, Placement, changes_beside_owner,
+        Intent, MANAGED_BY, Placement,
         options::{HAND_BACK, is_on},
     },
     model::FindingReason,
-    reconcile::{Action, Event, Next, Outcome, Reason, Report, Step, retry_after},
+    reconcile::{
+        Action, Event, Next, Outcome, Reason, Report, Step, describe_changes, retry_after,
+    },
 };
 
 pub fn manage(pass: &mut Pass, intent: &Intent) -> Step<Outcome> {
@@ -67,26 +69,6 @@ pub fn manage(pass: &mut Pass, intent: &Intent) -> Step<Outcome> {
         let report = leave::with_blocked_hand_back(pass, report);
         status::show(pass, &report, Seen::Service(&balancer))?
     };
-    let service = format!("Service {}/{}", placement.namespace, placement.service);
-    match reply.outcome() {
-        v1::EnsureOutcome::Adopted => {
-            outcome.events.push(Event::normal(
-                Reason::TakenOver,
-                &format!("Took over the {service} in place{}.", changes(reply)),
-            ));
-        }
-        v1::EnsureOutcome::Created if balancer.published_address.is_some() => {
-            let message = format!(
-                "The {service} was gone. It was made again, and asks for its published address."
-            );
-            outcome.events.push(Event::warning(Reason::Remade, &message));
-        }
-        _ => {}
-    }
-    for warning in &reply.warnings {
-        let message = format!("The {service} was written with a warning: {warning}");
-        outcome.events.push(Event::warning(Reason::InfraWarning, &message));
-    }
     if !is_on(&subject.object.meta, HAND_BACK) && pass.state.handed_back.take().is_some() {
         let message = format!(
             "{MANAGED_BY} came back after the hand-back. If that was not meant, remove it where it is set, such as in Git."
@@ -175,8 +157,10 @@ fn foresee(pass: &Pass, intent: &Intent) -> Step<String> {
     if reply.outcome() == v1::EnsureOutcome::Created {
         return Ok(format!("A take-over would find no {service}, and would create it."));
     }
-    let mut message =
-        format!("A take-over would keep the {service} and its addresses{}.", changes(reply));
+    let mut message = format!(
+        "A take-over would keep the {service} and its addresses{}.",
+        describe_changes(reply)
+    );
     if let Some(deferred) = balancer
         .findings
         .iter()
@@ -185,14 +169,4 @@ fn foresee(pass: &Pass, intent: &Intent) -> Step<String> {
         message = format!("{message} {}", deferred.message);
     }
     Ok(message)
-}
-
-/// What changed beside the marks of ownership, as the end of a sentence.
-fn changes(reply: &v1::EnsureLoadBalancerResponse) -> String {
-    let fields = changes_beside_owner(reply);
-    if fields.is_empty() {
-        ", changing only its owner".into()
-    } else {
-        format!(", changing its owner and {}", fields.join(", "))
-    }
 }

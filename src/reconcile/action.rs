@@ -159,6 +159,8 @@ pub struct Memory {
     pub unanswered: bool,
     /// The published address while it is lost, and since when.
     pub lost: Option<(v1::Address, Instant)>,
+    /// The Events of [`Event::of_write`], until a pass ends. No later reply would repeat them.
+    pub written: Vec<Event>,
     pending_since: Option<Instant>,
     outage_since: Option<Instant>,
     announced: Option<Announced>,
@@ -184,6 +186,7 @@ impl Default for Memory {
             now: Instant::now(),
             unanswered: false,
             lost: None,
+            written: Vec::new(),
             pending_since: None,
             outage_since: None,
             announced: None,

@@ -4,6 +4,7 @@ use k8s_openapi::jiff::{Timestamp, Unit};
 
 use crate::{
     api::{status::CallError, v1},
+    capi::changes_beside_owner,
     k8s::Condition,
     model::text::{camel_case, clip, plain},
 };
@@ -85,6 +86,32 @@ impl Event {
         });
         let is_warning = findings.iter().any(|finding| finding.severity() != v1::Severity::Info);
         Some(Self { is_warning, ..Self::new(reason, &sentences.collect::<Vec<_>>().join(" ")) })
+    }
+
+    /// What only the reply to the Ensure that wrote can tell.
+    pub fn of_write(reply: &v1::EnsureLoadBalancerResponse) -> Vec<Self> {
+        let Some(balancer) = &reply.load_balancer else { return Vec::new() };
+        let service = format!("Service {}/{}", balancer.namespace(), balancer.service_name);
+        let mut events = Vec::new();
+        match reply.outcome() {
+            v1::EnsureOutcome::Adopted => {
+                let message =
+                    format!("Took over the {service} in place{}.", describe_changes(reply));
+                events.push(Self::normal(Reason::TakenOver, &message));
+            }
+            v1::EnsureOutcome::Created if balancer.published_address.is_some() => {
+                let message = format!(
+                    "The {service} was gone. It was made again, and asks for its published address."
+                );
+                events.push(Self::warning(Reason::Remade, &message));
+            }
+            _ => {}
+        }
+        for warning in &reply.warnings {
+            let message = format!("The {service} was written with a warning: {warning}");
+            events.push(Self::warning(Reason::InfraWarning, &message));
+        }
+        events
     }
 
     pub fn with_message(self, message: &str) -> Self {
@@ -175,5 +202,15 @@ impl Report {
             None => conditions.push(condition),
         }
         true
+    }
+}
+
+/// What changed beside the marks of ownership, as the end of a sentence.
+pub fn describe_changes(reply: &v1::EnsureLoadBalancerResponse) -> String {
+    let fields = changes_beside_owner(reply);
+    if fields.is_empty() {
+        ", changing only its owner".into()
+    } else {
+        format!(", changing its owner and {}", fields.join(", "))
     }
 }

@@ -198,6 +198,7 @@ impl Shell {
             Action::Ensure(mut request) => {
                 let target = request.r#ref.clone().unwrap_or_default();
                 let may_create = !request.create_token.is_empty();
+                let is_dry_run = request.dry_run;
                 request.not_older_than = self.not_older_than(&target);
                 let reply = self.client.ensure(request).await;
                 self.memory.unanswered |=
@@ -207,6 +208,14 @@ impl Shell {
                     reply.as_ref().map(|reply| reply.load_balancer.as_ref()),
                     None,
                 );
+                if let Ok(reply) = &reply
+                    && !is_dry_run
+                {
+                    // The same write can come many times while no pass gets to its end.
+                    let events = Event::of_write(reply);
+                    self.memory.written.retain(|earlier| !events.contains(earlier));
+                    self.memory.written.extend(events);
+                }
                 replies.ensure = Some(reply);
             }
             Action::Delete(request) => {

@@ -63,8 +63,8 @@ pub struct State {
     pub reason: String,
     /// For the session: the infra cluster's ID from the last reply.
     pub infra_id: Option<String>,
-    /// For the session: an Event for the operator, on the KubevirtCluster.
-    pub escalation: Option<Box<Event>>,
+    /// For the session: Events for the operator, on the KubevirtCluster.
+    pub escalations: Vec<Event>,
 }
 
 impl State {
@@ -109,6 +109,12 @@ impl Pass<'_> {
         } else {
             Ok(Next::Forget.into())
         };
+        // They name the infra Service, so the tenant does not get them.
+        for event in std::mem::take(&mut self.memory.written) {
+            if event.is_warning {
+                self.escalate(event);
+            }
+        }
         match step.map_err(|action| *action) {
             Err(Action::Fail(error)) if self.falls_back(&error) => {
                 if self.state.slices_refused.replace(self.memory.now).is_none() {

@@ -10,6 +10,7 @@ mod replicas;
 mod replies;
 mod tokens;
 mod versions;
+mod writes;
 
 use serde_json::Value;
 use testbed::{Daemon, Scratch};

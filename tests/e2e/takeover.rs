@@ -10,7 +10,12 @@ const VIRTINK: &str = "capch.cluster.x-k8s.io";
 const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";
 
 /// A cluster as CAPK leaves it, after `by_hand` has been patched into its Service.
-async fn from_capk(lab: &Lab, name: &str, control_plane: &str, by_hand: Value) -> (String, Value) {
+pub async fn from_capk(
+    lab: &Lab,
+    name: &str,
+    control_plane: &str,
+    by_hand: Value,
+) -> (String, Value) {
     let selector =
         json!({"cluster.x-k8s.io/cluster-name": name, "cluster.x-k8s.io/role": "control-plane"});
     let metadata = json!({"name": format!("{name}-lb"), "namespace": lab.ns, "labels": {"cluster.x-k8s.io/cluster-name": name}});

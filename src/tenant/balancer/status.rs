@@ -149,6 +149,6 @@ impl Pass<'_> {
     pub(super) fn escalate(&mut self, event: Event) {
         let name = quote(&self.service.meta.key().to_string());
         let message = format!("The tenant's Service {name}: {}", event.message);
-        self.state.escalation = Some(Box::new(event.with_message(&message)));
+        self.state.escalations.push(event.with_message(&message));
     }
 }

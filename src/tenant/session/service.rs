@@ -69,10 +69,10 @@ impl Worker for ServiceWorker {
             serving.infra.lock().seen = Some(id);
             serving.cluster_wakeup.notify_one();
         }
-        if let Some(event) = self.state.escalation.take()
-            && serving.events.take(Instant::now())
-        {
-            record_event(&serving.context.api, KUBEVIRT.kind, &serving.cluster, &event).await;
+        for event in std::mem::take(&mut self.state.escalations) {
+            if serving.events.take(Instant::now()) {
+                record_event(&serving.context.api, KUBEVIRT.kind, &serving.cluster, &event).await;
+            }
         }
         if let (Ok(Next::Forget), Some(name)) = (&next, &self.name) {
             serving.release(name);

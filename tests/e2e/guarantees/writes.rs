@@ -1,0 +1,62 @@
+//! What only the reply to a write says gets its Event, however the pass goes on.
+
+use serde_json::json;
+use testbed::{
+    Scratch,
+    fixtures::{kubevirt_cluster, rule},
+};
+
+use super::controller_with;
+use crate::{lab::*, takeover::from_capk, tenancy::*};
+
+const KUBEADM: &str = "KubeadmControlPlane";
+/// The API server warns of it.
+const DEPRECATED: &str = "service.kubernetes.io/topology-aware-hints";
+
+#[tokio::test]
+async fn a_warning_is_told_although_the_service_stays_pending() {
+    let lab = Lab::new("warned").await;
+    let _controller = lab.start("controller").await;
+    let mut object = kubevirt_cluster(lab.ns, "prod");
+    object["spec"]["controlPlaneServiceTemplate"]["metadata"] =
+        json!({"annotations": {DEPRECATED: "auto"}});
+    lab.management.owned(object, KUBEADM).await;
+    let told = lab.management.event(lab.ns, "prod", "InfraWarning").await;
+    assert_says(&told, &["warned/prod-lb", DEPRECATED, "deprecated"]);
+}
+
+#[tokio::test]
+async fn a_take_over_is_told_once_although_its_pass_fails() {
+    let lab = Lab::new("told-late").await;
+    lab.infra.namespace(lab.ns).await;
+    let files = Scratch::default();
+    let rules =
+        [rule("get list watch", "*"), rule("create", "events"), rule("patch", "kubevirtclusters")];
+    let controller = controller_with(&lab, &files, &rules).await;
+    let (object, _) = from_capk(&lab, "prod", KUBEADM, json!({})).await;
+    lab.management.annotate(&object, json!({"cluster.x-k8s.io/managed-by": "infralb"})).await;
+    lab.management.event(lab.ns, "prod", "cannot patch kubevirtclusters/status").await;
+
+    lab.management.grant((lab.ns, "controller"), "", &[rule("patch", "*")]).await;
+    lab.cause(&object, "Available").await;
+    lab.touch(&controller, &object).await;
+    let events = lab.management.events(lab.ns, "prod").await;
+    let told = events.iter().filter(|event| event.starts_with("TakenOver"));
+    assert_eq!(told.count(), 1, "{events:#?}");
+}
+
+#[tokio::test]
+async fn a_warning_about_a_tenants_load_balancer_is_told_only_to_the_operator() {
+    let (lab, tenant, _controller) =
+        served("warned-tenant", &format!("--pass-annotation {DEPRECATED}")).await;
+    let name = tenant.service("web", json!({})).await;
+    lab.infra.appears(&lab.service(&name)).await;
+    tenant.kube.annotate(&at("web"), json!({DEPRECATED: "auto"})).await;
+    let told = lab.management.event(lab.ns, "prod", "InfraWarning").await;
+    assert_says(&told, &["default/web", &name, DEPRECATED]);
+
+    lab.infra.assign(&lab.service(&name), json!([{"ip": "192.0.2.73"}])).await;
+    tenant.kube.event("default", "web", "Available").await;
+    let events = tenant.kube.events("default", "web").await;
+    assert!(!events.concat().contains("InfraWarning"), "{events:#?}");
+}
