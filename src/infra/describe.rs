@@ -290,8 +290,8 @@ fn address_changed(
 
 fn unstable(service: &Service, address: &Address) -> Finding {
     FindingReason::NodeAddressUnstable.finding(
-        format!("The endpoint {} of {} is one node's address, and stops working if that node does.", address.endpoint, service.place()),
-        "Set advertise-host to a DNS name or virtual IP that covers several nodes, or use type LoadBalancer.",
+        format!("The address {} of {} is one node's, and stops working if that node does.", address.endpoint, service.place()),
+        "Set advertise-host to a DNS name or virtual IP that covers several nodes, also if clients already use one. Or use type LoadBalancer.",
     )
 }
 

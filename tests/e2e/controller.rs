@@ -99,6 +99,12 @@ async fn case_static_endpoint() {
     }
     let told = lab.management.event(lab.ns, "second", "InfraWarning").await;
     assert_says(&told, &["static/second-lb", "30043", "already allocated"]);
+
+    let first = path("kubevirtclusters", lab.ns, "first");
+    lab.management.event(lab.ns, "first", "also if clients already use one").await;
+    lab.management.annotate(&first, json!({"infralb.io/advertise-host": "192.0.2.29"})).await;
+    let message = available(&lab.cause(&first, "Available").await)["message"].to_string();
+    assert_says(&message, &["192.0.2.29:30043"]);
 }
 
 #[tokio::test]
