@@ -37,9 +37,11 @@ impl Pass<'_> {
             {
                 return Err(Next::After(left).into());
             }
-            let is_refused = [FindingReason::ProviderError, FindingReason::AddressPoolExhausted]
-                .into_iter()
-                .any(|reason| balancer.has_finding(reason));
+            // The first finding is the cause. Later ones can be about the EndpointSlices.
+            let is_refused = matches!(
+                balancer.findings.first().map(|cause| cause.reason.parse()),
+                Some(Ok(FindingReason::ProviderError | FindingReason::AddressPoolExhausted))
+            );
             if is_hopeless || is_refused || balancer.state() == v1::State::Ready {
                 self.state.address = None;
                 self.memory.lost = None;

@@ -16,6 +16,15 @@ fn service(spec: &Value) -> Service {
 }
 
 fn decide(service: &Service, replies: &Replies, state: &mut State) -> Step<Outcome> {
+    decide_with(service, replies, &mut Memory::default(), state)
+}
+
+fn decide_with(
+    service: &Service,
+    replies: &Replies,
+    memory: &mut Memory,
+    state: &mut State,
+) -> Step<Outcome> {
     let object = serde_json::from_value(json!({"metadata": {"name": "prod"}})).unwrap();
     let around = &Surroundings {
         tenant: &Tenant::new(&object, "prod", &TenantPlacement::default()),
@@ -26,7 +35,7 @@ fn decide(service: &Service, replies: &Replies, state: &mut State) -> Step<Outco
         is_admitted: true,
         outage_grace: Duration::ZERO,
     };
-    Pass { service, around, replies, memory: &mut Memory::default(), state }.decide()
+    Pass { service, around, replies, memory, state }.decide()
 }
 
 fn holding(address: Option<String>) -> State {
@@ -69,6 +78,23 @@ fn a_lost_address_is_waited_for_unless_it_cannot_be_had() {
             (gives_up, usize::from(gives_up))
         );
         assert_eq!(outcome.status, None);
+    }
+}
+
+#[test]
+fn after_the_wait_a_lost_address_is_given_up_for_a_refusal_and_for_no_other_warning() {
+    use FindingReason::{AddressChanged, NoProviderResponse, ProviderError};
+    for (findings, gives_up) in [
+        (&[ProviderError, AddressChanged][..], true),
+        (&[NoProviderResponse, ProviderError, AddressChanged], false),
+    ] {
+        let mut state = holding(Some(ADDRESS.into()));
+        let mut memory = Memory::default();
+        memory.lost = Some((v1::Address::default(), memory.now));
+        memory.now += Duration::from_mins(1);
+        decide_with(&service(&json!({})), &pending_with(findings), &mut memory, &mut state)
+            .unwrap();
+        assert_eq!(state.address.is_none(), gives_up, "{findings:?}");
     }
 }
 
