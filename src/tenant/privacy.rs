@@ -82,7 +82,9 @@ pub fn for_operator(balancer: &v1::LoadBalancer) -> Option<String> {
 pub fn of_error(error: &CallError) -> Report {
     let report = Report::of_error(error);
     let own_doing = [Reason::InvalidField, Reason::InfraRejected, Reason::ImmutableField];
-    let message = if own_doing.into_iter().any(|reason| error.is(reason)) {
+    let message = if quotes_only_the_tenant(error) {
+        error.message.clone()
+    } else if own_doing.into_iter().any(|reason| error.is(reason)) {
         redact(&error.message, &[])
     } else if error.is(Reason::WouldDisrupt) {
         format!(
@@ -98,9 +100,33 @@ pub fn of_error(error: &CallError) -> Report {
     Report { event: report.event.with_message(&message), ..report }
 }
 
+/// The server's check of a request quotes nothing but the fields that it names.
+fn quotes_only_the_tenant(error: &CallError) -> bool {
+    const COPIED: [&str; 4] =
+        ["spec.ports", "spec.annotations", "spec.source_ranges", "spec.load_balancer_ip"];
+    let is_copied = |field: &String| COPIED.iter().any(|copied| field.starts_with(copied));
+    error.is(Reason::InvalidField) && !error.fields.is_empty() && error.fields.iter().all(is_copied)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_mistake_in_the_tenants_own_field_is_quoted_and_one_in_the_platforms_is_not() {
+        let words = r#""010.0.0.0/8" must be a CIDR, such as 192.0.2.0/24"#;
+        for (fields, is_quoted) in [
+            (&["spec.source_ranges[1]", "spec.load_balancer_ip"][..], true),
+            (&["spec.source_ranges[1]", "spec.selector"], false),
+            (&[], false),
+        ] {
+            let error = CallError {
+                fields: fields.iter().map(ToString::to_string).collect(),
+                ..Reason::InvalidField.error(words).into()
+            };
+            assert_eq!(of_error(&error).event.message == words, is_quoted, "{fields:?}");
+        }
+    }
 
     #[test]
     fn neighbours_are_hidden_and_the_cause_is_kept() {
