@@ -208,6 +208,17 @@ async fn case_virtink() {
 }
 
 #[tokio::test]
+async fn a_host_in_another_spelling_is_published_as_kubeadm_takes_it() {
+    let lab = Lab::new("spelling").await;
+    let _controller = lab.start("controller").await;
+    let mut object = kubevirt_cluster(lab.ns, "prod");
+    object["metadata"]["annotations"]["infralb.io/advertise-host"] = "API.Example.net.".into();
+    let object = lab.management.owned(object, KUBEADM).await;
+    lab.infra.assign(&lab.service("prod-lb"), json!([{"ip": "192.0.2.28"}])).await;
+    assert_eq!(published(&lab.cause(&object, "Available").await), "api.example.net:6443");
+}
+
+#[tokio::test]
 async fn every_option_reaches_the_service_and_a_bad_one_changes_nothing() {
     let lab = Lab::new("options").await;
     let _controller = lab.start("controller").await;
