@@ -49,6 +49,18 @@ pub fn is_on(object: &Meta, key: &str) -> bool {
     switch(object, key) == Ok(true)
 }
 
+/// Where an object sets `field` of the API's request.
+pub fn source_of(field: &str) -> Option<String> {
+    match field.strip_prefix("spec.")?.split(['[', '.']).next()? {
+        "type" | "labels" | "annotations" => Some("spec.controlPlaneServiceTemplate".into()),
+        "ports" => Some("infralb.io/port, infralb.io/extra-ports".into()),
+        name => {
+            let option = name.replace('_', "-");
+            VALUED.contains(&option.as_str()).then(|| format!("{KEY_PREFIX}{option}"))
+        }
+    }
+}
+
 fn parsed<T: FromStr>(value: &str, expected: &str) -> Result<T, String> {
     value.trim().parse().map_err(|_| format!("{} is not {expected}", quote(value.trim())))
 }

@@ -1,6 +1,6 @@
 //! Picks what is due for an object.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use tokio::time::Instant;
 
@@ -9,7 +9,7 @@ use crate::{
     api::status::CallError,
     capi::{
         Cluster, FINALIZER, Intent, MANAGED_BY, PLACEMENT, Subject,
-        options::{DRY_RUN, HAND_BACK, is_on, switch},
+        options::{DRY_RUN, HAND_BACK, is_on, source_of, switch},
     },
     model,
     reconcile::{Action, Memory, Next, Outcome, Reason, Replies, Report, Step},
@@ -63,6 +63,13 @@ impl Pass<'_> {
         let mut report = Report::of_error(error);
         if error.is(model::Reason::InfraChanged) {
             let message = format!("{error} It is `infra` in the annotation {PLACEMENT}.");
+            report.event = report.event.with_message(&message);
+        }
+        let sources: BTreeSet<_> =
+            error.fields.iter().filter_map(|field| source_of(field)).collect();
+        if error.is(model::Reason::InvalidField) && !sources.is_empty() {
+            let message =
+                format!("{error} On this object, see {}.", Vec::from_iter(sources).join(", "));
             report.event = report.event.with_message(&message);
         }
         if self.subject.object.meta.is_deleting() {

@@ -219,6 +219,21 @@ async fn a_host_in_another_spelling_is_published_as_kubeadm_takes_it() {
 }
 
 #[tokio::test]
+async fn a_field_that_the_server_refuses_is_traced_to_its_option() {
+    let lab = Lab::new("traced").await;
+    let _controller = lab.start("controller").await;
+    let mut object = kubevirt_cluster(lab.ns, "prod");
+    object["metadata"]["annotations"]["infralb.io/extra-ports"] = "6443".into();
+    object["metadata"]["annotations"]["infralb.io/source-ranges"] = "192.0.2.0/24".into();
+    object["spec"]["controlPlaneServiceTemplate"] = json!({"metadata": {"labels": {"a b": "c"}}});
+    let object = lab.management.owned(object, KUBEADM).await;
+    assert_says(
+        text(available(&lab.cause(&object, "InvalidField").await), "/message"),
+        &["infralb.io/extra-ports", "infralb.io/source-ranges", "controlPlaneServiceTemplate"],
+    );
+}
+
+#[tokio::test]
 async fn every_option_reaches_the_service_and_a_bad_one_changes_nothing() {
     let lab = Lab::new("options").await;
     let _controller = lab.start("controller").await;
