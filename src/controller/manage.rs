@@ -43,7 +43,8 @@ pub fn manage(pass: &mut Pass, intent: &Intent) -> Step<Outcome> {
         return status::show(pass, &report, Seen::Nothing);
     }
     pass.state.has_service = true;
-    if let Some(left) = pass.memory.patience(&balancer)
+    let patience = pass.memory.patience(&balancer);
+    if let Some(left) = patience
         && subject.object.endpoint().is_none()
     {
         return Ok(Next::After(left).into());
@@ -58,6 +59,13 @@ pub fn manage(pass: &mut Pass, intent: &Intent) -> Step<Outcome> {
         placement.create_token.clear();
     }
     status::place(subject, &placement, &[subject.adapter.upstream_finalizer])?;
+    // An endpoint of the user's own need not wait for the address, but the report still does.
+    if let Some(left) = patience
+        && placement.published.is_none()
+    {
+        status::set_ready(subject)?;
+        return Ok(Next::After(left).into());
+    }
 
     // Another pass stores the published address on the Service, after others have had their turn.
     let just_published = placement.published.is_some()

@@ -43,6 +43,18 @@ pub fn place(subject: Subject, placement: &Placement, superseded: &[&str]) -> St
     Action::Patch(patch).first()
 }
 
+/// Has the object ready, ahead of its conditions.
+pub fn set_ready(Subject { adapter, object }: Subject) -> Step<()> {
+    if object.status.ready {
+        return Ok(());
+    }
+    let mut patch = json!({"status": {"ready": true}});
+    if adapter.has_conditions {
+        patch["status"]["initialization"] = json!({"provisioned": true});
+    }
+    Action::PatchStatus(patch).first()
+}
+
 /// Puts `report` on the object and into an Event, unless it may yet pass by itself.
 pub fn show(pass: &mut Pass, report: &Report, seen: Seen) -> Step<Outcome> {
     let subject = pass.subject;

@@ -145,6 +145,7 @@ impl Case {
             Err(Action::Patch(patch)) => {
                 format!("patch {}", patch["metadata"]["annotations"][PLACEMENT].as_str().unwrap())
             }
+            Err(Action::PatchStatus(patch)) => format!("ready={}", patch["status"]["ready"]),
             Err(Action::Release(patch, _)) => {
                 format!("release {}", patch["metadata"]["finalizers"])
             }
@@ -210,6 +211,24 @@ fn a_new_cluster_is_recorded_before_it_is_made_and_published_before_it_is_ready(
             r#"status ["Serving"] later"#.into(),
         ),
         (Case::running(), "ensure token=".into()),
+    ]);
+}
+
+#[test]
+fn a_cluster_with_its_own_endpoint_is_ready_at_once_and_not_yet_reported_as_pending() {
+    let own = || {
+        Case::placed(r#"{"name":"prod-lb","service":"prod-lb","namespace":"vms","infra":"aa"}"#)
+            .with("/spec", "controlPlaneEndpoint", json!({"host": "api.example.net", "port": 443}))
+            .ensured(balancer(v1::State::Pending))
+    };
+    let ready = || own().with("", "status", json!({"ready": true}));
+    let mut overdue = ready();
+    overdue.memory.patience(&balancer(v1::State::Pending));
+    overdue.memory.now += Duration::from_secs(3);
+    assert_table([
+        (own(), "ready=true".into()),
+        (ready(), "[] later".into()),
+        (overdue, r#"status ["Pending"] OnChange"#.into()),
     ]);
 }
 
