@@ -131,7 +131,8 @@ impl Record for InfraCluster {
 
 impl InfraCluster {
     pub fn is_managed(&self) -> bool {
-        self.meta.annotation(MANAGED_BY) == Some("infralb")
+        let manager = self.meta.annotation(MANAGED_BY).unwrap_or_default();
+        manager.trim().eq_ignore_ascii_case("infralb")
     }
 
     /// What keeps the controller from doing its work, as far as the object shows it.

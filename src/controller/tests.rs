@@ -233,6 +233,12 @@ fn a_cluster_with_its_own_endpoint_is_ready_at_once_and_not_yet_reported_as_pend
 }
 
 #[test]
+fn managed_by_in_another_case_or_with_spaces_is_no_hand_back() {
+    let spelt = |value| (Case::running().annotated(MANAGED_BY, value), "ensure token=".into());
+    assert_table(["InfraLB", " infralb\n"].map(spelt));
+}
+
+#[test]
 fn a_refusal_is_shown_at_once_and_an_outage_only_after_its_grace() {
     let running = || Case::running().found(balancer(v1::State::Ready));
     assert_table([
