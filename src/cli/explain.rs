@@ -36,6 +36,8 @@ pub async fn run(args: Named) -> anyhow::Result<Exit> {
         chain.add_complaint(subject);
         let cluster = cluster_of(connection.management().await?, subject).await;
         chain.add_probe(subject, &cluster, reply.as_ref().ok());
+    } else if target.kubeconfig_secret.is_none() {
+        chain.suggest_cluster(&args.name);
     }
     let links = chain.into_links();
     connection.output.show(&links, || draw(&links))?;

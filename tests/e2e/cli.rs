@@ -178,7 +178,7 @@ async fn explain_finds_a_generated_name_and_names_what_could_stop_the_probe() {
     start_vm(&lab, "prod").await;
     text += &local_transcript(
         &lab,
-        &["explain cluster/prod --local", "explain cluster/absent --local"],
+        &["explain cluster/prod --local", "explain cluster/absent --local", "explain prod --local"],
     )
     .await;
 

@@ -102,6 +102,15 @@ impl Chain {
         Ok(chain)
     }
 
+    /// For a bare `name` that has no Service. `status` lists clusters under such names.
+    pub fn suggest_cluster(&mut self, name: &str) {
+        for note in &mut self.at(Stage::Service).findings {
+            if note.reason.parse() == Ok(Reason::ServiceNotFound) {
+                note.remedy = plain(&format!("If {name} is a cluster, give it as cluster/{name}."));
+            }
+        }
+    }
+
     /// Only a load balancer behind a gateway has a link for its route.
     pub fn into_links(mut self) -> Vec<Link> {
         if self.at(Stage::Route).status == Mark::Unchecked {
