@@ -94,9 +94,7 @@ async fn show(kubectl: &str, grpcurl: &str) {
     println!("  {kubectl} --kubeconfig {config} -n {NAMESPACE} describe kubevirtcluster stuck");
     println!("  {kubectl} --kubeconfig {} -n vms get services", infra.kubeconfig());
     println!("  {kubectl} --kubeconfig {} describe service web", tenant.kubeconfig());
-    println!(
-        "  {infralb} explain kubevirtcluster/stuck -n {NAMESPACE} --local --kubeconfig {config}"
-    );
+    println!("  {infralb} explain cluster/stuck -n {NAMESPACE} --local --kubeconfig {config}");
     println!("  {infralb} check -A --kubeconfig {config}");
     println!(
         "  {grpcurl} -plaintext -d '{request}' 127.0.0.1:{port} infralb.v1.LoadBalancerService/ListLoadBalancers"
@@ -110,8 +108,7 @@ impl Demo {
         println!(
             "\n1. Applying the KubevirtCluster prod. Its infra namespace, vms, does not exist."
         );
-        let object =
-            self.management.owned(kubevirt_cluster(NAMESPACE, "prod"), "KubeadmControlPlane").await;
+        let object = self.apply(kubevirt_cluster(NAMESPACE, "prod")).await;
         self.infra.appears(&path("namespaces", "", "vms")).await;
         println!("   infralb has created the namespace vms,");
         let service = path("services", "vms", "prod-lb");
@@ -124,6 +121,16 @@ impl Demo {
         self.await_ready(&object).await;
     }
 
+    /// Creates a KubevirtCluster and its Cluster, and returns the former's path.
+    async fn apply(&self, object: Value) -> String {
+        let name = text(&object, "/metadata/name").to_owned();
+        let object = self.management.owned(object, "KubeadmControlPlane").await;
+        let reference = json!({"apiGroup": "infrastructure.cluster.x-k8s.io", "kind": "KubevirtCluster", "name": name});
+        let cluster = path("clusters", NAMESPACE, &name);
+        self.management.patch(&cluster, json!({"spec": {"infrastructureRef": reference}})).await;
+        object
+    }
+
     async fn stuck_cluster(&self) {
         println!(
             "\n2. Applying the KubevirtCluster stuck. The stand-in says that its pool is empty."
@@ -131,13 +138,10 @@ impl Demo {
         let template = |value| json!({"annotations": {StandIn::EMPTY_POOL: value}});
         let mut object = kubevirt_cluster(NAMESPACE, "stuck");
         object["spec"]["controlPlaneServiceTemplate"]["metadata"] = template(Some("true"));
-        let (object, service) = (
-            self.management.owned(object, "KubeadmControlPlane").await,
-            path("services", "vms", "stuck-lb"),
-        );
+        let (object, service) = (self.apply(object).await, path("services", "vms", "stuck-lb"));
         self.infra.report(&service, "Warning", "AllocationFailed", "no available IPs").await;
         self.management.event(NAMESPACE, "stuck", "AddressPoolExhausted").await;
-        self.run(&format!("explain kubevirtcluster/stuck -n {NAMESPACE} --local"));
+        self.run(&format!("explain cluster/stuck -n {NAMESPACE} --local"));
 
         println!("   The pool gets an address, and a stand-in VM starts.");
         self.management
@@ -148,7 +152,7 @@ impl Demo {
             .await;
         self.await_ready(&object).await;
         self.start_vm("stuck-vm", "stuck-lb", "10.244.0.2").await;
-        self.run(&format!("explain kubevirtcluster/stuck -n {NAMESPACE} --local"));
+        self.run(&format!("explain cluster/stuck -n {NAMESPACE} --local"));
     }
 
     async fn tenant_service(&self, tenant: &Kube) {
