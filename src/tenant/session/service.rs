@@ -72,6 +72,9 @@ impl Worker for ServiceWorker {
         for event in std::mem::take(&mut self.state.escalations) {
             if serving.events.take(Instant::now()) {
                 record_event(&serving.context.api, KUBEVIRT.kind, &serving.cluster, &event).await;
+            } else {
+                let object = serving.cluster.key();
+                tracing::info!(%object, reason = event.reason, detail = event.message, "over the tenant's budget of Events");
             }
         }
         if let (Ok(Next::Forget), Some(name)) = (&next, &self.name) {

@@ -156,6 +156,8 @@ async fn a_tenant_has_a_budget_of_events_and_of_memory() {
     counts(&controller, "SecretNotFound", 39).await;
     let events = lab.management.events(lab.ns, "prod").await;
     assert_eq!(events.iter().filter(|event| event.contains("The tenant's Service")).count(), 30);
+    let logged = || controller.process.log().matches("Secret budget/infra").count();
+    testbed::until("the log has the others too", async || logged() >= 39).await;
 
     let annotations: Value =
         (0..15).map(|key| (format!("k{key}"), json!("x".repeat(16_000)))).collect();
