@@ -175,7 +175,8 @@ fn addresses(service: &Service, nodes: &[Arc<Node>], published: Option<&Address>
         let Some(port) = published::port_for(kind, spec.service_type, first_port) else { continue };
         for host in hosts.into_iter().filter(|host| !host.is_empty()) {
             // kubeadm refuses an endpoint with capitals or a final dot.
-            let host = text::plain(host.trim_end_matches('.')).to_ascii_lowercase();
+            let mut host = text::plain(host.trim_end_matches('.'));
+            host.make_ascii_lowercase();
             addresses.push(Address { kind, endpoint: Endpoint { host, port } });
         }
     }
