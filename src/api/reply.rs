@@ -203,6 +203,11 @@ impl v1::LoadBalancer {
         self.r#ref.as_ref().map_or("", |target| &target.namespace)
     }
 
+    /// Its Service, as a message names it.
+    pub(crate) fn place(&self) -> String {
+        format!("Service {}/{}", self.namespace(), self.service_name)
+    }
+
     pub(crate) fn owner(&self) -> Option<&v1::Owner> {
         self.r#ref.as_ref()?.owner.as_ref()
     }

@@ -53,7 +53,7 @@ pub fn serving(
     cluster: Option<&Cluster>,
     balancer: &v1::LoadBalancer,
 ) -> Serving {
-    let service = format!("Service {}/{}", balancer.namespace(), balancer.service_name);
+    let service = balancer.place();
     let said = |is_serving, reason: &str, message: String| Serving {
         is_serving,
         reason: reason.into(),

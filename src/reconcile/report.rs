@@ -91,7 +91,7 @@ impl Event {
     /// What only the reply to the Ensure that wrote can tell.
     pub fn of_write(reply: &v1::EnsureLoadBalancerResponse) -> Vec<Self> {
         let Some(balancer) = &reply.load_balancer else { return Vec::new() };
-        let service = format!("Service {}/{}", balancer.namespace(), balancer.service_name);
+        let service = balancer.place();
         let mut events = Vec::new();
         match reply.outcome() {
             v1::EnsureOutcome::Adopted => {
@@ -146,7 +146,7 @@ impl Report {
 
     /// Whether it has its address. The backends do not count.
     pub fn of_balancer(balancer: &v1::LoadBalancer) -> Self {
-        let service = format!("Service {}/{}", balancer.namespace(), balancer.service_name);
+        let service = balancer.place();
         let mut report = match balancer.endpoint.as_ref().and_then(v1::Endpoint::to_model) {
             Some(endpoint) => {
                 Self::fine(Reason::Available, &format!("{service} has the address {endpoint}."))

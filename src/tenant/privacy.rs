@@ -39,7 +39,7 @@ fn redact(text: &str, own: &[&str]) -> String {
 
 /// The state of `balancer`, for its tenant. `asked` is the address that the tenant asked for.
 pub fn of_balancer(mut balancer: v1::LoadBalancer, asked: &str) -> Report {
-    let service = format!("Service {}/{}", balancer.namespace(), balancer.service_name);
+    let service = balancer.place();
     // These are the operator's business, and say nothing of whether the load balancer works.
     let is_pending = balancer.state() == v1::State::Pending;
     balancer.findings.retain(|finding| match finding.reason.parse() {
