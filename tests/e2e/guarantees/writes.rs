@@ -7,7 +7,7 @@ use testbed::{
 };
 
 use super::controller_with;
-use crate::{lab::*, takeover::from_capk, tenancy::*};
+use crate::{capk, lab::*, takeover::from_capk, tenancy::*};
 
 const KUBEADM: &str = "KubeadmControlPlane";
 /// The API server warns of it.
@@ -34,7 +34,7 @@ async fn a_take_over_is_told_once_although_its_pass_fails() {
         [rule("get list watch", "*"), rule("create", "events"), rule("patch", "kubevirtclusters")];
     let controller = controller_with(&lab, &files, &rules).await;
     let (object, _) = from_capk(&lab, "prod", KUBEADM, json!({})).await;
-    lab.management.annotate(&object, json!({"cluster.x-k8s.io/managed-by": "infralb"})).await;
+    lab.management.annotate(&object, json!({capk::MANAGED_BY: "infralb"})).await;
     lab.management.event(lab.ns, "prod", "cannot patch kubevirtclusters/status").await;
 
     lab.management.grant((lab.ns, "controller"), "", &[rule("patch", "*")]).await;
