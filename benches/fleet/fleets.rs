@@ -91,7 +91,11 @@ impl Fleet {
         let watches = watches.len();
 
         let restart = rig.requests_during(self.restart(&mut daemons)).await;
-        let status = self.status(&rig).await;
+        // The last release has no `status`.
+        let status = match rig::other_program() {
+            Some(_) => "NOT RUN | |".into(),
+            None => self.status(&rig).await.to_string(),
+        };
         println!(
             "| {} | {rounds} | {cpu:.1} s | {idle} | {now} ({peak}) | {descriptors} | {busy} / {quiet} | \
              {watches} | {streams:?} | {settled} | {} | {status} |",

@@ -8,7 +8,14 @@ use testbed::{
     fixtures::{kubevirt_cluster, rule},
 };
 
-const INFRALB: &str = env!("CARGO_BIN_EXE_infralb");
+/// Another build to measure in place of this one, such as the last release.
+pub fn other_program() -> Option<String> {
+    std::env::var("INFRALB_TEST_PROGRAM").ok()
+}
+
+fn program() -> String {
+    other_program().unwrap_or_else(|| env!("CARGO_BIN_EXE_infralb").into())
+}
 
 pub struct Cluster {
     pub plane: ControlPlane,
@@ -99,13 +106,13 @@ impl Rig {
 
     /// What a command of the CLI prints.
     pub async fn cli(&self, line: &str) -> String {
-        let mut command = tokio::process::Command::new(INFRALB);
+        let mut command = tokio::process::Command::new(program());
         command.args(line.split(' ')).args(["--kubeconfig", &self.files.path("kubeconfig")]);
         String::from_utf8(command.output().await.expect("it runs").stdout).expect("text")
     }
 
     pub async fn run(&self, line: &str) -> Daemon {
-        Daemon::run(INFRALB, &format!("{line} --kubeconfig {}", self.files.path("kubeconfig")))
+        Daemon::run(&program(), &format!("{line} --kubeconfig {}", self.files.path("kubeconfig")))
             .await
     }
 
