@@ -36,9 +36,9 @@ pub type Updates = Pin<Box<dyn Stream<Item = Result<v1::LoadBalancer, Status>> +
 /// Keeps several connections, which a Kubernetes Service spreads over the replicas. Calls take
 /// them in turn, and move on when one fails.
 #[derive(Clone)]
-pub struct Client(Arc<Pool>);
+pub struct Client(Arc<ChannelPool>);
 
-struct Pool {
+struct ChannelPool {
     remote: Remote,
     each: usize,
     connections: Mutex<Connections>,
@@ -78,7 +78,7 @@ impl Client {
     }
 
     fn with(remote: Remote, each: usize, connections: Connections) -> Self {
-        Self(Arc::new(Pool {
+        Self(Arc::new(ChannelPool {
             remote,
             each,
             connections: Mutex::new(connections),

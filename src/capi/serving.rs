@@ -17,7 +17,7 @@ pub const SERVING: &str = "EndpointServing";
 const COMING_UP: SignedDuration = SignedDuration::from_mins(20);
 
 #[derive(Debug, PartialEq)]
-pub struct Serving {
+pub struct ServingCondition {
     /// `None` where infralb cannot tell.
     pub is_serving: Option<bool>,
     /// In CamelCase.
@@ -27,7 +27,7 @@ pub struct Serving {
     pub is_usual_at_first: bool,
 }
 
-impl Serving {
+impl ServingCondition {
     fn of_finding(is_serving: Option<bool>, finding: &v1::Finding) -> Self {
         use crate::model::FindingReason::{BackendsNotReady, NoBackends};
         Self {
@@ -52,9 +52,9 @@ pub fn serving(
     subject: Subject,
     cluster: Option<&Cluster>,
     balancer: &v1::LoadBalancer,
-) -> Serving {
+) -> ServingCondition {
     let service = balancer.place();
-    let said = |is_serving, reason: &str, message: String| Serving {
+    let said = |is_serving, reason: &str, message: String| ServingCondition {
         is_serving,
         reason: reason.into(),
         message,
@@ -63,19 +63,19 @@ pub fn serving(
     let mut findings = balancer.findings.iter();
     if balancer.state() != v1::State::Ready {
         return match findings.next() {
-            Some(finding) => Serving::of_finding(Some(false), finding),
+            Some(finding) => ServingCondition::of_finding(Some(false), finding),
             None => said(Some(false), "ServiceNotFound", format!("{service} does not exist.")),
         };
     }
     if let Some(finding) =
         findings.clone().find(|finding| finding.severity() == v1::Severity::Error)
     {
-        return Serving::of_finding(Some(false), finding);
+        return ServingCondition::of_finding(Some(false), finding);
     }
     let probe = cluster.and_then(|cluster| cluster.facts.probe);
     if balancer.backends.is_none() {
         return match findings.find(|finding| finding.stage() == v1::Stage::Backends) {
-            Some(finding) => Serving::of_finding(None, finding),
+            Some(finding) => ServingCondition::of_finding(None, finding),
             None => said(
                 None,
                 "CannotInspect",
@@ -94,7 +94,10 @@ pub fn serving(
                 "{seen}, but Cluster API cannot reach the API server. Check that {}.",
                 suspects(subject, balancer).join(", and that ")
             );
-            Serving { is_usual_at_first: true, ..said(Some(false), "EndpointUnreachable", message) }
+            ServingCondition {
+                is_usual_at_first: true,
+                ..said(Some(false), "EndpointUnreachable", message)
+            }
         }
     }
 }
@@ -141,7 +144,7 @@ mod tests {
     use super::*;
     use crate::{capi::KUBEVIRT, model::FindingReason};
 
-    fn judge(findings: &[FindingReason], counted: bool, probe: &str) -> Serving {
+    fn judge(findings: &[FindingReason], counted: bool, probe: &str) -> ServingCondition {
         let spec = json!({"controlPlaneEndpoint": {"host": "api.test", "port": 6443}});
         let object = serde_json::from_value(json!({"metadata": {}, "spec": spec})).unwrap();
         let status = json!({"conditions": [{"type": "RemoteConnectionProbe", "status": probe}]});

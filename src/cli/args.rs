@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::{Args, builder::BoolishValueParser};
 
-use super::connection::Connection;
+use super::connection::ConnectionArgs;
 use crate::{
     api::{MAX_WAIT, parse_port, v1},
     capi::{ADAPTERS, TENANT_OWNER},
@@ -24,7 +24,7 @@ pub struct Common {
     #[arg(long, env = "INFRALB_INFRA_NAMESPACE", value_name = "NAMESPACE")]
     infra_namespace: Option<String>,
     #[command(flatten)]
-    pub connection: Connection,
+    pub connection: ConnectionArgs,
 }
 
 #[derive(Args)]

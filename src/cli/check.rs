@@ -21,15 +21,15 @@ use tokio::sync::OnceCell;
 
 use self::{
     forecast::{Forecast, Outcome},
-    print::{Report, Row},
-    rbac::{Access, Grant},
+    print::{CheckOutput, Row},
+    rbac::{Account, Grant},
 };
 use super::{
     Exit,
-    connection::{Invocation, Scope},
+    connection::{Invocation, ScopeArgs},
     fleet::{Fleet, Manager, Member, stops_the_command},
     output,
-    progress::Progress,
+    progress::Spinner,
 };
 use crate::{
     api::{client::Client, status::CallError, v1},
@@ -54,7 +54,7 @@ pub struct Check {
     #[arg(long, env = "INFRALB_RBAC", value_name = "WHICH", num_args = 0..=1, require_equals = true, default_missing_value = "usual", ignore_case = true)]
     rbac: Option<Grant>,
     #[command(flatten)]
-    scope: Scope,
+    scope: ScopeArgs,
 }
 
 type Tried = Result<v1::CheckCredentialsResponse, CallError>;
@@ -79,7 +79,7 @@ pub async fn run(args: Check, invocation: &Invocation) -> anyhow::Result<Exit> {
         Client::new(connection.remote.clone(), 1)?
     };
     let namespace = scope.namespace().await?;
-    let progress = Progress::start("Listing the clusters")?;
+    let progress = Spinner::start("Listing the clusters")?;
     let fleet = Fleet::read(connection.management().await?, &namespace).await?;
     let members = fleet.members();
     let with_extras = extras::left_behind(connection.management().await?, &namespace).await;
@@ -92,7 +92,7 @@ pub async fn run(args: Check, invocation: &Invocation) -> anyhow::Result<Exit> {
     drop(progress);
 
     let report =
-        Report::new(rows.into_iter().collect::<anyhow::Result<_>>()?, fleet.problems.clone());
+        CheckOutput::new(rows.into_iter().collect::<anyhow::Result<_>>()?, fleet.problems.clone());
     if let Some(grant) = rbac {
         output::print(&rbac::manifests(report.accesses(), grant)?)?;
         let warnings = report.unchecked_credentials();
@@ -168,7 +168,7 @@ impl Checker {
         secret: Option<v1::SecretRef>,
         namespace: String,
         gateway: String,
-    ) -> Result<Option<Access>, CallError> {
+    ) -> Result<Option<Account>, CallError> {
         if secret.is_none() && self.is_local {
             return Ok(None);
         }
@@ -183,7 +183,7 @@ impl Checker {
         let request = v1::CheckCredentialsRequest { r#ref: Some(target), gateway };
         let cell = self.tried.lock().entry(request.clone()).or_default().clone();
         let reply = cell.get_or_init(|| self.client.check_credentials(request)).await;
-        Ok(Some(Access::new(secret.as_ref(), reply.clone()?)))
+        Ok(Some(Account::new(secret.as_ref(), reply.clone()?)))
     }
 
     /// Sends what the controller would send, as a dry run.

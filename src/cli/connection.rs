@@ -14,7 +14,7 @@ use crate::{
 };
 
 #[derive(Args)]
-pub struct Connection {
+pub struct ConnectionArgs {
     /// The namespace in the management cluster [default: the kubeconfig's, else `default`]
     #[arg(short, long, env = "INFRALB_NAMESPACE", value_parser = flag::namespace)]
     namespace: Option<String>,
@@ -39,15 +39,15 @@ pub struct Connection {
 
 /// The flags of the commands that read the Cluster API objects of one namespace, or of all.
 #[derive(Args)]
-pub struct Scope {
+pub struct ScopeArgs {
     /// Look in every namespace of the management cluster
     #[arg(short = 'A', long, env = "INFRALB_ALL_NAMESPACES", value_parser = BoolishValueParser::new())]
     pub all_namespaces: bool,
     #[command(flatten)]
-    pub connection: Connection,
+    pub connection: ConnectionArgs,
 }
 
-impl Connection {
+impl ConnectionArgs {
     async fn config(&self) -> anyhow::Result<kube::Config> {
         kubeconfig::load(self.kubeconfig.as_deref(), self.context.as_deref()).await
     }
@@ -86,7 +86,7 @@ impl Connection {
     }
 }
 
-impl Scope {
+impl ScopeArgs {
     /// Empty for all.
     pub async fn namespace(&self) -> anyhow::Result<String> {
         if self.all_namespaces { Ok(String::new()) } else { self.connection.namespace().await }

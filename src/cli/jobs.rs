@@ -32,7 +32,7 @@ pub struct InitTls {
     )]
     dns_name: Vec<String>,
     #[command(flatten)]
-    management: Management,
+    management: ManagementArgs,
 }
 
 #[derive(Args)]
@@ -41,17 +41,17 @@ pub struct PreUninstall {
     #[arg(long, env = "INFRALB_NAMESPACE", value_delimiter = ',', value_parser = flag::namespace)]
     namespace: Vec<String>,
     #[command(flatten)]
-    management: Management,
+    management: ManagementArgs,
 }
 
 #[derive(Args)]
-struct Management {
+struct ManagementArgs {
     /// The management cluster's kubeconfig [default: the usual Kubernetes rules]
     #[arg(long, env = "INFRALB_KUBECONFIG", value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
 }
 
-impl Management {
+impl ManagementArgs {
     /// With the kubeconfig's namespace.
     async fn connect(&self) -> anyhow::Result<(Api, String)> {
         let config = kubeconfig::load(self.kubeconfig.as_deref(), None).await?;

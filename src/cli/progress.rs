@@ -15,9 +15,9 @@ use crate::{
 const REMINDER: Duration = Duration::from_secs(3);
 
 /// A spinner, which is cleared when it is dropped.
-pub struct Progress(ProgressBar);
+pub struct Spinner(ProgressBar);
 
-impl Progress {
+impl Spinner {
     pub fn start(message: &'static str) -> anyhow::Result<Self> {
         let style = ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}")?;
         let line = ProgressBar::new_spinner().with_style(style).with_message(message);
@@ -54,7 +54,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for Spinner {
     fn drop(&mut self) {
         self.0.finish_and_clear();
     }
@@ -93,7 +93,7 @@ pub async fn wait_while(
     state: v1::State,
     limit: Duration,
 ) -> anyhow::Result<Option<v1::LoadBalancer>> {
-    let progress = Progress::start("")?;
+    let progress = Spinner::start("")?;
     let line = &progress.0;
     let mut last = None;
     let mut shown = String::new();

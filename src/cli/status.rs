@@ -14,12 +14,12 @@ use std::collections::{BTreeSet, HashSet};
 use clap::Args;
 use k8s_openapi::jiff::Timestamp;
 
-use self::{print::Report, survey::Survey};
+use self::{print::StatusOutput, survey::Survey};
 use super::{
     Exit, args,
-    connection::{Invocation, Scope},
+    connection::{Invocation, ScopeArgs},
     fleet::Fleet,
-    progress::Progress,
+    progress::Spinner,
 };
 use crate::{api::client::Client, capi::orphans, server::local::Confinement};
 
@@ -29,7 +29,7 @@ pub struct Status {
     #[arg(long, env = "INFRALB_SECRET", value_name = "[NAMESPACE/]NAME", value_delimiter = ',')]
     secret: Vec<String>,
     #[command(flatten)]
-    scope: Scope,
+    scope: ScopeArgs,
 }
 
 pub async fn run(args: Status, invocation: &Invocation) -> anyhow::Result<Exit> {
@@ -40,7 +40,7 @@ pub async fn run(args: Status, invocation: &Invocation) -> anyhow::Result<Exit> 
     let current = connection.namespace().await?;
     let further: Vec<_> = secret.iter().map(|text| args::secret(text, &current)).collect();
 
-    let progress = Progress::start("Listing the clusters")?;
+    let progress = Spinner::start("Listing the clusters")?;
     let fleet = Fleet::read(api, &namespace).await?;
     let members = fleet.members();
     let client = if scope.is_local() {
@@ -63,7 +63,7 @@ pub async fn run(args: Status, invocation: &Invocation) -> anyhow::Result<Exit> 
     let now = Timestamp::now();
     let mut rows = rows::of_members(&members, &survey, now);
     rows.extend(rows::of_orphans(&survey, &gone, invocation, scope.is_local()));
-    let report = Report::new(rows, problems);
+    let report = StatusOutput::new(rows, problems);
     connection.output.show(&report, || report.text(&namespace, now))?;
     Ok(if report.needs_attention() { Exit::NotWorking } else { Exit::Done })
 }

@@ -1,7 +1,7 @@
 //! Says whether a change would make a load balancer implementation take an ingress away.
 
 use super::{
-    pools::{self, Pool},
+    pools::{self, AddressPool},
     provider::selection::{self, Allocator, SELECTORS, Selects},
     service::Service,
     undo,
@@ -16,12 +16,12 @@ pub struct Guard<'a> {
     pub service: &'a Service,
     pub hosts: Vec<&'a str>,
     /// `None` where they were not read, or may not be.
-    pub pools: Option<&'a [Pool]>,
+    pub pools: Option<&'a [AddressPool]>,
 }
 
 impl<'a> Guard<'a> {
     /// Guards every ingress that `service` has.
-    pub fn all(service: &'a Service, pools: Option<&'a [Pool]>) -> Self {
+    pub fn all(service: &'a Service, pools: Option<&'a [AddressPool]>) -> Self {
         Self { service, hosts: service.ingress_hosts().collect(), pools }
     }
 
@@ -29,7 +29,7 @@ impl<'a> Guard<'a> {
     pub fn for_caller(
         request: &'a Ensure,
         service: &'a Service,
-        pools: Option<&'a [Pool]>,
+        pools: Option<&'a [AddressPool]>,
     ) -> Self {
         let mut guard = Self::all(service, pools);
         let adopts = !service.is_owned_by(&request.target.owner);

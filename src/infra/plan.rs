@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::{
     guard::Guard,
     ownership,
-    pools::Pool,
+    pools::AddressPool,
     provider::selection::{self, Allocator},
     published,
     recovery::{self, Holder, Loss},
@@ -30,7 +30,7 @@ use crate::model::{
 #[derive(Default)]
 pub struct Facts {
     /// `None` unless [`needs_pools`], and the credentials may list them.
-    pub pools: Option<Vec<Pool>>,
+    pub pools: Option<Vec<AddressPool>>,
     /// Who has the published address, where it is lost.
     pub holder: Option<Holder>,
     pub now: Timestamp,

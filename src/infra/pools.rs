@@ -19,7 +19,7 @@ const CILIUM: &[Kind] = &[
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct Pool {
+pub struct AddressPool {
     pub metadata: BareMeta,
     spec: PoolSpec,
 }
@@ -48,7 +48,7 @@ struct Block {
     stop: String,
 }
 
-impl Pool {
+impl AddressPool {
     pub fn contains(&self, host: &str) -> bool {
         let Ok(ip) = host.parse::<IpAddr>() else { return false };
         let in_cidr = |cidr: &str| cidr.trim().parse::<IpNet>().is_ok_and(|net| net.contains(&ip));
@@ -94,7 +94,7 @@ pub fn resource(allocator: Allocator) -> String {
 }
 
 /// `None` where the credentials may not list them, or the kind is not served.
-pub async fn read(api: &Api, allocator: Allocator) -> Result<Option<Vec<Pool>>, Failure> {
+pub async fn read(api: &Api, allocator: Allocator) -> Result<Option<Vec<AddressPool>>, Failure> {
     for &kind in kinds(allocator) {
         match api.list(&Source::new(kind, "")).await {
             Err(failure) if failure.is_unserved() || failure.is_forbidden() => {}
@@ -119,12 +119,12 @@ mod tests {
             json!({"addresses": addresses, "serviceAllocation": {"serviceSelectors": [selector]}}),
             json!({"blocks": blocks, "serviceSelector": selector}),
         ] {
-            let pool: Pool = serde_json::from_value(json!({"spec": spec})).unwrap();
+            let pool: AddressPool = serde_json::from_value(json!({"spec": spec})).unwrap();
             let inside = [3, 4, 9, 10, 20].map(|last| pool.contains(&format!("192.0.2.{last}")));
             assert_eq!(inside, [true, false, true, false, true]);
 
             let mut service = Service::default();
-            assert!(!pool.admits(&service) && Pool::default().admits(&service));
+            assert!(!pool.admits(&service) && AddressPool::default().admits(&service));
             service.meta.labels.insert("tier".into(), "gold".into());
             assert!(pool.admits(&service));
         }

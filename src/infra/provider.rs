@@ -20,7 +20,7 @@ use crate::{
     model::{Finding, FindingReason, ServiceType, text},
 };
 
-/// The annotation that keeps a [`Report`] while a Service has no address. Kubernetes expires an
+/// The annotation that keeps a [`ProviderMessage`] while a Service has no address. Kubernetes expires an
 /// Event after an hour, and MetalLB does not repeat it.
 pub const REFUSAL: &str = "infralb.io/refusal";
 /// The default of the API server's `--event-ttl`.
@@ -45,7 +45,7 @@ const MAX_WARNINGS: usize = 4;
 
 /// A failure in an implementation's own words. Its JSON is a stored format.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Report {
+pub struct ProviderMessage {
     source: String,
     reason: String,
     message: String,
@@ -55,7 +55,7 @@ pub struct Report {
     version: ResourceVersion,
 }
 
-impl Report {
+impl ProviderMessage {
     fn of_event(event: &Event) -> Self {
         let (time, version) = event.order();
         Self {
@@ -96,7 +96,7 @@ fn events_of<'a>(
 }
 
 /// Whether nothing has ended `warning`.
-fn stands(warning: &Report, service: &Service, events: &[Arc<Event>]) -> bool {
+fn stands(warning: &ProviderMessage, service: &Service, events: &[Arc<Event>]) -> bool {
     let later = || events_of(service, events).filter(|event| event.order() > warning.order());
     let last = |reason: &str| {
         later().filter(|event| event.reason == reason).map(|event| event.order()).max()
@@ -133,14 +133,14 @@ fn awaits_address(service: &Service) -> bool {
 }
 
 /// The newest warning that stands for each reason, with the known causes first.
-fn warnings(service: &Service, events: &[Arc<Event>]) -> Vec<Report> {
+fn warnings(service: &Service, events: &[Arc<Event>]) -> Vec<ProviderMessage> {
     let mut warnings: Vec<_> = events_of(service, events)
         .filter(|event| event.kind == "Warning")
         .filter(|event| !causes::is_harmless(&event.reason, &event.message))
-        .map(|event| Report::of_event(event))
+        .map(|event| ProviderMessage::of_event(event))
         .collect();
     if awaits_address(service) {
-        warnings.extend(service.stored::<Report>(REFUSAL));
+        warnings.extend(service.stored::<ProviderMessage>(REFUSAL));
     }
     warnings.retain(|warning| stands(warning, service, events));
     // By reason rather than by time, so that two warnings that repeat in turn do not swap places.
@@ -187,17 +187,17 @@ pub fn refusal_to_store(
     service: &Service,
     events: &[Arc<Event>],
     now: Timestamp,
-) -> Option<Report> {
+) -> Option<ProviderMessage> {
     if !awaits_address(service) {
         return None;
     }
     let mut warnings = warnings(service, events).into_iter();
     let latest = warnings.find(|warning| !warning.is_about_endpoints())?;
-    let stored = service.stored::<Report>(REFUSAL);
+    let stored = service.stored::<ProviderMessage>(REFUSAL);
     if stored.as_ref() == Some(&latest) {
         return stored;
     }
-    let latest = Report {
+    let latest = ProviderMessage {
         source: text::relay(&latest.source),
         reason: text::relay(&latest.reason),
         message: text::relay(&latest.message),

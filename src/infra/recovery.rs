@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     guard::has_both_families,
-    pools::Pool,
+    pools::AddressPool,
     provider::selection::{self, Allocator, SELECTORS},
     service::{APPLIED, RECOVERY, Service},
 };
@@ -38,9 +38,9 @@ pub struct Holder {
 
 /// Its JSON is a stored format.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Record {
+struct Recovery {
     #[serde(flatten)]
-    step: Step,
+    step: RecoveryStep,
     since: Timestamp,
     /// Whether a holder was seen. Writing the change makes MetalLB look at the Service again.
     held: bool,
@@ -48,7 +48,7 @@ struct Record {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "step", rename_all = "camelCase")]
-enum Step {
+enum RecoveryStep {
     /// It asks for the published address.
     Asking { substitute: Option<String> },
     /// It was refused, and asks for the substitute again.
@@ -79,7 +79,7 @@ pub fn find_holder<'a>(
     let chain = std::iter::successors(wanted_by(holder), |wanted| wanted_by(holder_of(wanted)?));
     // Once this Service has let go of its substitute, the chain ends in that free address.
     let given_up = match service.stored(RECOVERY) {
-        Some(Record { step: Step::Asking { substitute }, .. }) => substitute,
+        Some(Recovery { step: RecoveryStep::Asking { substitute }, .. }) => substitute,
         _ => None,
     };
     let swapped = chain.take(MAX_SWAP).any(|wanted| {
@@ -94,7 +94,7 @@ pub struct Loss<'a> {
     pub address: &'a Endpoint,
     pub spec: &'a Spec,
     pub holder: Option<&'a Holder>,
-    pub pools: Option<&'a [Pool]>,
+    pub pools: Option<&'a [AddressPool]>,
     pub now: Timestamp,
 }
 
@@ -103,20 +103,18 @@ impl Loss<'_> {
     pub fn recover(&self, next: &mut Service) -> Option<Duration> {
         // No implementation can be asked for a hostname.
         IpFamily::of(&self.address.host)?;
-        let earlier: Option<Record> = self.service.stored(RECOVERY);
+        let earlier: Option<Recovery> = self.service.stored(RECOVERY);
         let held = self.holder.is_some();
         let step = self.step(earlier.as_ref(), next);
         match &step {
-            Some(Step::Asking { .. }) => ask_for(next, &self.address.host, self.spec),
-            Some(Step::FallingBack { substitute }) => ask_for(next, substitute, self.spec),
+            Some(RecoveryStep::Asking { .. }) => ask_for(next, &self.address.host, self.spec),
+            Some(RecoveryStep::FallingBack { substitute }) => ask_for(next, substitute, self.spec),
             _ => stop_asking(next, self.spec),
         }
         let pause = match step {
-            Some(Step::Asking { substitute: Some(_) } | Step::FallingBack { .. })
-                if self.service.ingress.is_empty() =>
-            {
-                1
-            }
+            Some(
+                RecoveryStep::Asking { substitute: Some(_) } | RecoveryStep::FallingBack { .. },
+            ) if self.service.ingress.is_empty() => 1,
             _ => 5,
         };
         let record = match (step, earlier) {
@@ -124,37 +122,39 @@ impl Loss<'_> {
                 Some(earlier)
             }
             // Nothing to remember, so a Service that was made again is not written twice.
-            (Some(Step::Asking { substitute: None }), None) if !held => None,
-            (step, _) => step.map(|step| Record { step, since: self.now, held }),
+            (Some(RecoveryStep::Asking { substitute: None }), None) if !held => None,
+            (step, _) => step.map(|step| Recovery { step, since: self.now, held }),
         };
         next.store(RECOVERY, record.as_ref());
         Some(Duration::from_secs(pause))
     }
 
     /// `None` waits for the holder to let go.
-    fn step(&self, earlier: Option<&Record>, next: &Service) -> Option<Step> {
+    fn step(&self, earlier: Option<&Recovery>, next: &Service) -> Option<RecoveryStep> {
         if let Some(why) = self.obstacle(next) {
-            return Some(Step::Blocked { why });
+            return Some(RecoveryStep::Blocked { why });
         }
-        let refused = Step::Refused { selection: selection_hash(next) };
+        let refused = RecoveryStep::Refused { selection: selection_hash(next) };
         let has_address = !self.service.ingress.is_empty();
         let swapped = self.holder.is_some_and(|holder| holder.swapped);
-        if let Some(Record { step, since, held }) = earlier {
+        if let Some(Recovery { step, since, held }) = earlier {
             let waited = self.now.duration_since(*since);
             let released = *held && self.holder.is_none();
             match step {
-                Step::Asking { substitute: Some(substitute) } if !has_address => {
+                RecoveryStep::Asking { substitute: Some(substitute) } if !has_address => {
                     let patience = if swapped { SWAP } else { ANSWER };
                     if released || waited < patience {
                         return Some(step.clone());
                     }
-                    return Some(Step::FallingBack { substitute: substitute.clone() });
+                    return Some(RecoveryStep::FallingBack { substitute: substitute.clone() });
                 }
-                Step::FallingBack { .. } if !has_address && waited < ANSWER => {
+                RecoveryStep::FallingBack { .. } if !has_address && waited < ANSWER => {
                     return Some(step.clone());
                 }
-                Step::FallingBack { .. } => return Some(refused),
-                Step::Refused { .. } if *step == refused && !released => return Some(refused),
+                RecoveryStep::FallingBack { .. } => return Some(refused),
+                RecoveryStep::Refused { .. } if *step == refused && !released => {
+                    return Some(refused);
+                }
                 _ => {}
             }
         }
@@ -163,7 +163,7 @@ impl Loss<'_> {
         }
         let family = IpFamily::of(&self.address.host);
         let substitute = self.service.ingress_hosts().find(|host| IpFamily::of(host) == family);
-        Some(Step::Asking { substitute: substitute.map(Into::into) })
+        Some(RecoveryStep::Asking { substitute: substitute.map(Into::into) })
     }
 
     /// Why a request for the address would be refused, or would overrule the caller.
@@ -272,14 +272,15 @@ pub fn unavailable(
     address: &Endpoint,
     holder: Option<&Holder>,
 ) -> Option<Finding> {
-    let step = service.stored(RECOVERY).map(|record: Record| record.step);
-    let refused = matches!(step, Some(Step::FallingBack { .. } | Step::Refused { .. }));
+    let step = service.stored(RECOVERY).map(|record: Recovery| record.step);
+    let refused =
+        matches!(step, Some(RecoveryStep::FallingBack { .. } | RecoveryStep::Refused { .. }));
     let (why, remedy) = match (holder, step) {
         (Some(holder), _) if !holder.swapped || refused => {
             let name = holder.place.as_ref().map_or("another Service".into(), Place::to_string);
             (format!("{name} has it"), "Delete that Service, or give it another address; infralb then asks again.".to_owned())
         }
-        (_, Some(Step::Blocked { why })) => (text::relay(&why), "Correct that; infralb then asks again.".into()),
+        (_, Some(RecoveryStep::Blocked { why })) => (text::relay(&why), "Correct that; infralb then asks again.".into()),
         _ if refused => (
             "the load balancer implementation refused it, perhaps because a Service that the infra credentials cannot see has it".into(),
             format!("Free the address, and then remove the annotation {RECOVERY} from the Service to have infralb ask again."),

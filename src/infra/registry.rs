@@ -54,13 +54,13 @@ pub struct ClusterRegistry {
 /// What a Secret gave when it was last read.
 struct CachedSecret {
     version: ResourceVersion,
-    access: Result<Access>,
+    access: Result<Destination>,
     used: AtomicBool,
 }
 
 /// What a Secret leads to.
 #[derive(Clone)]
-struct Access {
+struct Destination {
     cluster: Arc<Cluster>,
     default_namespace: Arc<str>,
 }
@@ -101,8 +101,8 @@ impl ClusterRegistry {
     ) -> Result<Session> {
         let is_own = secret.is_some_and(|secret| Some(&*secret.namespace) == owner_namespace);
         let borrower = if is_own { None } else { owner_namespace };
-        let Access { cluster, default_namespace } = match secret {
-            None => Access {
+        let Destination { cluster, default_namespace } = match secret {
+            None => Destination {
                 cluster: self.own.clone(),
                 default_namespace: owner_namespace.unwrap_or_default().into(),
             },
@@ -126,7 +126,7 @@ impl ClusterRegistry {
         })
     }
 
-    async fn access(&self, secret: &SecretRef) -> Result<Access> {
+    async fn access(&self, secret: &SecretRef) -> Result<Destination> {
         let key = Key::new(&secret.namespace, &secret.name);
         let cached = self.by_secret.read().get(&key).map(|entry| {
             entry.used.store(true, Relaxed);
@@ -138,7 +138,7 @@ impl ClusterRegistry {
         }
     }
 
-    async fn read_access(&self, key: Key, name: &SecretRef) -> Result<Access> {
+    async fn read_access(&self, key: Key, name: &SecretRef) -> Result<Destination> {
         let attempt = Attempt {
             api: &self.own.api,
             cluster: "the management cluster",
@@ -173,7 +173,7 @@ impl ClusterRegistry {
 
     /// Kubernetes deletes a namespace's Secrets together with its clusters, whose Services still have
     /// to go. So credentials outlast their Secret while its namespace `is_going`, and only then.
-    fn without_secret(&self, key: &Key, name: &SecretRef, is_going: bool) -> Result<Access> {
+    fn without_secret(&self, key: &Key, name: &SecretRef, is_going: bool) -> Result<Destination> {
         if !is_going {
             self.by_secret.write().remove(key);
             return Err(Reason::SecretNotFound.error(format!(
@@ -193,7 +193,7 @@ impl ClusterRegistry {
         secret: &Secret,
         name: &SecretRef,
         max_clusters: usize,
-    ) -> Result<Access> {
+    ) -> Result<Destination> {
         let credentials = Credentials::read(secret, "kubeconfig")?;
         let named = secret.get("namespace").map(|bytes| {
             String::from_utf8_lossy(bytes).trim_start_matches('\u{feff}').trim().to_owned()
@@ -208,7 +208,8 @@ impl ClusterRegistry {
                 name::DNS_LABEL.expected
             )));
         }
-        let access = |cluster| Access { cluster, default_namespace: namespace.as_str().into() };
+        let access =
+            |cluster| Destination { cluster, default_namespace: namespace.as_str().into() };
         if let Some(cluster) =
             self.clusters.read().get(&credentials.fingerprint).and_then(Weak::upgrade)
         {

@@ -315,13 +315,13 @@ struct Wire {
 #[serde(rename_all = "camelCase")]
 struct WireMeta {
     #[serde(default)]
-    managed_fields: Vec<Manager>,
+    managed_fields: Vec<ManagedFieldsEntry>,
     #[serde(flatten)]
     meta: Meta,
 }
 
 #[derive(Deserialize)]
-struct Manager {
+struct ManagedFieldsEntry {
     #[serde(default)]
     manager: Box<str>,
     subresource: Option<String>,

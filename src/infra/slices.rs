@@ -24,14 +24,14 @@ const SUPERSEDED: [&str; 2] =
     ["endpointslice-controller.k8s.io", "endpointslicemirroring-controller.k8s.io"];
 
 #[derive(Debug)]
-pub enum Step {
+pub enum SliceWrite {
     Create(Value),
     Patch(Arc<Slice>, Value),
     Delete(Arc<Slice>),
 }
 
 /// Deletions come only once every successor exists, so that traffic always has somewhere to go.
-pub fn steps(service: &Service, vmis: &[Arc<Vmi>], slices: &[Arc<Slice>]) -> Vec<Step> {
+pub fn steps(service: &Service, vmis: &[Arc<Vmi>], slices: &[Arc<Slice>]) -> Vec<SliceWrite> {
     let (mut ours, others): (Vec<_>, Vec<_>) =
         slices.iter().cloned().partition(|slice| is_ours(slice));
     let Some(vms) = service.vm_backends() else {
@@ -39,7 +39,7 @@ pub fn steps(service: &Service, vmis: &[Arc<Vmi>], slices: &[Arc<Slice>]) -> Vec
         return if others.is_empty() {
             Vec::new()
         } else {
-            ours.into_iter().map(Step::Delete).collect()
+            ours.into_iter().map(SliceWrite::Delete).collect()
         };
     };
     let ports = ports(service);
@@ -81,7 +81,7 @@ pub fn steps(service: &Service, vmis: &[Arc<Vmi>], slices: &[Arc<Slice>]) -> Vec
         SUPERSEDED.contains(&manager(slice))
             && (serves || !slice.endpoints.iter().any(Backend::is_ready))
     });
-    ours.into_iter().chain(superseded).map(Step::Delete).collect()
+    ours.into_iter().chain(superseded).map(SliceWrite::Delete).collect()
 }
 
 /// Whether `next` takes every VM that matches, and would have no backend where `slices` have one.
@@ -113,16 +113,16 @@ fn in_service<'a>(
         .collect()
 }
 
-fn patch(slice: Arc<Slice>, endpoints: &[Backend], ports: &[SlicePort]) -> Option<Step> {
+fn patch(slice: Arc<Slice>, endpoints: &[Backend], ports: &[SlicePort]) -> Option<SliceWrite> {
     let differs = slice.endpoints != endpoints || slice.ports != ports;
-    differs.then(|| Step::Patch(slice, json!({"endpoints": endpoints, "ports": ports})))
+    differs.then(|| SliceWrite::Patch(slice, json!({"endpoints": endpoints, "ports": ports})))
 }
 
-fn create(service: &Service, name: &str, family: IpFamily, endpoints: &[Backend]) -> Step {
+fn create(service: &Service, name: &str, family: IpFamily, endpoints: &[Backend]) -> SliceWrite {
     let Meta { name: owner, uid, .. } = &service.meta;
     let reference = json!({"apiVersion": "v1", "kind": "Service", "name": owner, "uid": uid, "controller": true});
     let labels = json!({SERVICE_NAME: owner, MANAGED_BY: MANAGER});
-    Step::Create(json!({
+    SliceWrite::Create(json!({
         "metadata": {"name": name, "labels": labels, "ownerReferences": [reference]},
         "addressType": family,
         "endpoints": endpoints,

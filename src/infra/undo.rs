@@ -31,7 +31,7 @@ enum Field {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Change {
+struct FieldChange {
     field: Field,
     from: Option<String>,
     to: Option<String>,
@@ -40,7 +40,7 @@ struct Change {
 #[derive(Serialize, Deserialize)]
 struct Edit {
     at: Timestamp,
-    changes: Vec<Change>,
+    changes: Vec<FieldChange>,
 }
 
 impl Field {
@@ -96,12 +96,12 @@ pub fn record(current: &Service, next: &mut Service, now: Timestamp) {
         keys.into_iter().flatten().filter(is_users).map(Field::Meta).collect();
     fields.extend([Field::LoadBalancerIp, Field::ExternalTrafficPolicy, Field::DualStack]);
 
-    let fits = |change: &Change| {
+    let fits = |change: &FieldChange| {
         change.from.iter().chain(&change.to).all(|value| value.len() <= MAX_VALUE)
     };
     let changes: Vec<_> = fields
         .into_iter()
-        .map(|field| Change { from: field.get(current), to: field.get(next), field })
+        .map(|field| FieldChange { from: field.get(current), to: field.get(next), field })
         .filter(|change| change.from != change.to && fits(change))
         .take(MAX_CHANGES)
         .collect();
@@ -124,7 +124,7 @@ pub fn undone(current: &Service, now: Timestamp) -> Option<Service> {
     for change in &undone {
         change.field.set(&mut next, change.from.as_ref());
     }
-    undone.extend(current.stored::<Vec<Change>>(UNDONE).unwrap_or_default());
+    undone.extend(current.stored::<Vec<FieldChange>>(UNDONE).unwrap_or_default());
     undone.truncate(MAX_CHANGES);
     next.meta.annotations.remove(LAST_EDIT);
     next.store(UNDONE, Some(&undone));
@@ -133,7 +133,7 @@ pub fn undone(current: &Service, now: Timestamp) -> Option<Service> {
 
 /// Says which of the changes that were undone `next` would make again.
 pub fn repeats_undone(current: &Service, next: &Service) -> Option<String> {
-    let undone: Vec<Change> = current.stored(UNDONE)?;
+    let undone: Vec<FieldChange> = current.stored(UNDONE)?;
     let repeated: Vec<_> = undone
         .iter()
         .filter(|change| {

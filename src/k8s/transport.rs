@@ -1,6 +1,6 @@
 //! The connections to an API server, and the credentials that go into each request.
 //!
-//! A token is only a header, so all [`Transport`]s that differ in nothing else share a [`Pool`].
+//! A token is only a header, so all [`Transport`]s that differ in nothing else share a [`ConnectionPool`].
 
 use std::{
     collections::BTreeMap,
@@ -42,7 +42,7 @@ pub type Http = BoxCloneSyncService<Request<Full<Bytes>>, Response<Incoming>, Bo
 /// A hash of all that a connection depends on: the server, how it is verified, and any client certificate.
 pub type PoolKey = [u8; 32];
 
-static POOLS: Mutex<BTreeMap<PoolKey, Weak<Pool>>> = Mutex::new(BTreeMap::new());
+static POOLS: Mutex<BTreeMap<PoolKey, Weak<ConnectionPool>>> = Mutex::new(BTreeMap::new());
 
 /// Which connections a [`Transport`] uses.
 #[derive(Clone, Copy)]
@@ -57,7 +57,7 @@ pub enum Connections {
 }
 
 pub struct Transport {
-    pool: Arc<Pool>,
+    pool: Arc<ConnectionPool>,
     /// Adds the server's URL and the credentials to each request on a connection.
     authorize: Box<dyn Fn(Http) -> Http + Send + Sync>,
     pub requests: Http,
@@ -68,7 +68,7 @@ pub struct Transport {
 ///
 /// An API server closes an HTTP/2 connection after a request with a bad token. A cache lists
 /// before it watches, so such a token fails on a connection that carries nothing else.
-struct Pool {
+struct ConnectionPool {
     /// Without credentials.
     config: Config,
     tls: rustls::ClientConfig,
@@ -91,9 +91,9 @@ impl Transport {
             .layer(config.extra_headers_layer()?);
         let authorize = Box::new(move |http: Http| Http::new(layers.service(http)));
         let pool = match connections {
-            Connections::Shared(key) => Pool::shared(config, key)?,
-            Connections::Own => Pool::new(config, Purpose::Requests)?,
-            Connections::Single => Pool::new(config, Purpose::Watches)?,
+            Connections::Shared(key) => ConnectionPool::shared(config, key)?,
+            Connections::Own => ConnectionPool::new(config, Purpose::Requests)?,
+            Connections::Single => ConnectionPool::new(config, Purpose::Watches)?,
         };
         let requests = authorize(Http::clone(&pool.requests));
         Ok(Self { pool, authorize, requests })
@@ -112,7 +112,7 @@ impl Transport {
     }
 }
 
-impl Pool {
+impl ConnectionPool {
     /// A connection with room for one more watch. It closes when no watch holds it any more.
     fn watch_connection(&self) -> Result<Arc<Http>, BoxError> {
         let Self { config, tls, watches, .. } = self;

@@ -51,11 +51,11 @@ struct TokenUser {
     header: HeaderValue,
     info: UserInfo,
     /// By verb and namespace. They expire with the caller's entry in the cache.
-    verdicts: Mutex<HashMap<(Verb, String), Verdict>>,
+    verdicts: Mutex<HashMap<(Verb, String), IsAllowed>>,
 }
 
 /// Shared, so that calls which come at once ask once.
-type Verdict = Arc<OnceCell<bool>>;
+type IsAllowed = Arc<OnceCell<bool>>;
 
 fn unknown(why: &str) -> Error {
     Reason::CallerUnknown.error(format!(

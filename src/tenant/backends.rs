@@ -16,13 +16,13 @@ const MAX_VMS: usize = 1_000;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Backends {
-    pub scope: Scope,
+    pub scope: BackendScope,
     /// The VMs that get traffic only while no other can take it.
     pub last_resort: Vec<String>,
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub enum Scope {
+pub enum BackendScope {
     #[default]
     Workers,
     /// No worker is fit, so the control plane's VMs count too.
@@ -32,7 +32,7 @@ pub enum Scope {
 }
 
 /// What a plain selector finds: every worker.
-pub static SELECTOR: Backends = Backends { scope: Scope::Workers, last_resort: Vec::new() };
+pub static SELECTOR: Backends = Backends { scope: BackendScope::Workers, last_resort: Vec::new() };
 
 impl Backends {
     /// With Cluster policy any Node forwards to the pods.
@@ -40,12 +40,12 @@ impl Backends {
         let vms = Vms::new(machines);
         let has_workers = nodes.iter().any(|node| node.facts.is_worker);
         let scope = match nodes.iter().map(|node| rank(node)).min() {
-            Some(Fitness::Fit) => Scope::Workers,
+            Some(Fitness::Fit) => BackendScope::Workers,
             Some(Fitness::NotReady) if has_workers => return Self::default(),
             None => return Self::default(),
-            Some(_) => Scope::WholeCluster,
+            Some(_) => BackendScope::WholeCluster,
         };
-        let counts = |is_worker: bool| is_worker || scope == Scope::WholeCluster;
+        let counts = |is_worker: bool| is_worker || scope == BackendScope::WholeCluster;
         let joined = nodes.iter().filter(|node| counts(node.facts.is_worker));
         let joined = joined.map(|node| (vms.of(&node.name, &node.facts.provider_id), rank(node)));
         // A VM that is still booting has no Node, and its pod is ready all the same.
@@ -68,7 +68,7 @@ impl Backends {
         };
         let ready = || slices.iter().flat_map(|slice| &slice.hosts.ready).map(host);
         let terminating = slices.iter().flat_map(|slice| &slice.hosts.terminating).map(host);
-        let scope = Scope::Hosts {
+        let scope = BackendScope::Hosts {
             ready: listed(ready().map(|(vm, _)| vm)),
             terminating: listed(terminating.map(|(vm, _)| vm)),
         };
@@ -126,12 +126,12 @@ mod tests {
     #[test]
     fn under_cluster_policy_only_the_fittest_vms_get_traffic() {
         for (nodes, machines, scope, last_resort) in [
-            ("", "", Scope::Workers, ""),
-            ("cp-down w1", "w1", Scope::Workers, ""),
-            ("cp w1 down excluded", "w1 booting", Scope::Workers, "booting down excluded"),
-            ("cp", "", Scope::WholeCluster, ""),
-            ("cp down excluded", "booting", Scope::WholeCluster, "booting down"),
-            ("cp-down down", "", Scope::Workers, ""),
+            ("", "", BackendScope::Workers, ""),
+            ("cp-down w1", "w1", BackendScope::Workers, ""),
+            ("cp w1 down excluded", "w1 booting", BackendScope::Workers, "booting down excluded"),
+            ("cp", "", BackendScope::WholeCluster, ""),
+            ("cp down excluded", "booting", BackendScope::WholeCluster, "booting down"),
+            ("cp-down down", "", BackendScope::Workers, ""),
         ] {
             let machine =
                 |name| serde_json::from_value(json!({"metadata": {"name": name}})).unwrap();

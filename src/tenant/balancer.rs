@@ -31,7 +31,7 @@ const CONDITION: &str = "infralb.io/LoadBalancerAvailable";
 const SLICE_RETRY: Duration = Duration::from_mins(5);
 
 /// What is known around a Service.
-pub struct Surroundings<'a> {
+pub struct TenantFacts<'a> {
     pub tenant: &'a Tenant,
     pub rules: &'a Rules,
     pub infra_id: String,
@@ -81,7 +81,7 @@ impl State {
 /// All that one decision is made from.
 pub struct Pass<'a> {
     pub service: &'a Service,
-    pub around: &'a Surroundings<'a>,
+    pub around: &'a TenantFacts<'a>,
     pub replies: &'a Replies,
     pub memory: &'a mut Memory,
     pub state: &'a mut State,
@@ -94,7 +94,7 @@ pub fn is_served(tenant: &Tenant, rules: &Rules, service: &Service) -> bool {
 
 impl Pass<'_> {
     pub fn decide(mut self) -> Step<Outcome> {
-        let Surroundings { tenant, rules, .. } = self.around;
+        let TenantFacts { tenant, rules, .. } = self.around;
         let meta = &self.service.meta;
         let is_upstreams = meta.has_finalizer(UPSTREAM_FINALIZER)
             && rules.has_class(self.service)

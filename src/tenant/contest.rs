@@ -31,7 +31,7 @@ pub struct Contest {
 
 /// What to do about the status.
 #[derive(Debug, PartialEq)]
-pub enum Verdict {
+pub enum StatusWrite {
     /// There is no fight.
     Free,
     /// Show the report in place of the usual one, and look again after the delay.
@@ -47,13 +47,13 @@ pub fn judge(
     is_shown: bool,
     writer: Option<&str>,
     now: Instant,
-) -> Verdict {
+) -> StatusWrite {
     slot.take_if(|contest| contest.ingress != ingress || now > contest.due() + WINDOW);
     if is_shown {
-        let Some(contest) = slot else { return Verdict::Free };
+        let Some(contest) = slot else { return StatusWrite::Free };
         return match (&contest.report, (contest.last + FIRST_BACKOFF).checked_duration_since(now)) {
-            (Some(_), Some(left)) => Verdict::Wait(left),
-            _ => Verdict::Free,
+            (Some(_), Some(left)) => StatusWrite::Wait(left),
+            _ => StatusWrite::Free,
         };
     }
     let contest =
@@ -62,16 +62,16 @@ pub fn judge(
         contest.writes += 1;
         contest.last = now;
         contest.is_told = false;
-        let Some(report) = contest.report.as_deref().cloned() else { return Verdict::Free };
-        return Verdict::Contested { report, writes_ingress: true, delay: FIRST_BACKOFF };
+        let Some(report) = contest.report.as_deref().cloned() else { return StatusWrite::Free };
+        return StatusWrite::Contested { report, writes_ingress: true, delay: FIRST_BACKOFF };
     }
     let delay = contest.due() - now;
     if std::mem::replace(&mut contest.is_told, true) {
-        return Verdict::Wait(delay);
+        return StatusWrite::Wait(delay);
     }
     let report = report(writer);
     contest.report = Some(Box::new(report.clone()));
-    Verdict::Contested { report, writes_ingress: false, delay }
+    StatusWrite::Contested { report, writes_ingress: false, delay }
 }
 
 impl Contest {
@@ -106,13 +106,16 @@ mod tests {
         let mut slot = None;
         let written = (0..100).filter(|&second| {
             let verdict = judge(&mut slot, 1, false, Some("k3s"), at(second));
-            matches!(verdict, Verdict::Free | Verdict::Contested { writes_ingress: true, .. })
+            matches!(
+                verdict,
+                StatusWrite::Free | StatusWrite::Contested { writes_ingress: true, .. }
+            )
         });
         assert_eq!(written.collect::<Vec<_>>(), [0, 1, 2, 7, 17, 37, 77]);
-        assert_eq!(judge(&mut slot.clone(), 2, false, None, at(100)), Verdict::Free);
+        assert_eq!(judge(&mut slot.clone(), 2, false, None, at(100)), StatusWrite::Free);
 
         judge(&mut slot, 1, false, None, at(157));
-        assert!(matches!(judge(&mut slot, 1, true, None, at(158)), Verdict::Wait(_)));
-        assert_eq!(judge(&mut slot, 1, true, None, at(163)), Verdict::Free);
+        assert!(matches!(judge(&mut slot, 1, true, None, at(158)), StatusWrite::Wait(_)));
+        assert_eq!(judge(&mut slot, 1, true, None, at(163)), StatusWrite::Free);
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{
     Rules,
-    backends::{Backends, Scope},
+    backends::{BackendScope, Backends},
     objects::{Ingress, MAX_ANNOTATION, PortStatus, SOURCE_RANGES, Service},
 };
 use crate::{
@@ -153,7 +153,7 @@ impl Tenant {
     /// It also confines the names of VMs, which the tenant chose, to the tenant's own.
     fn selector(&self, backends: &Backends) -> Labels {
         let mut selector = labels([(CLUSTER_NAME, self.cluster.as_str())]);
-        if backends.scope == Scope::Workers {
+        if backends.scope == BackendScope::Workers {
             selector.insert(ROLE.into(), "worker".into());
         }
         // Only then, because a VM that CAPK did not make lacks this label.
@@ -173,8 +173,8 @@ impl Tenant {
             ..Default::default()
         };
         match &backends.scope {
-            Scope::Workers | Scope::WholeCluster => vms.all = true,
-            Scope::Hosts { ready, terminating } => {
+            BackendScope::Workers | BackendScope::WholeCluster => vms.all = true,
+            BackendScope::Hosts { ready, terminating } => {
                 vms.names.clone_from(ready);
                 vms.terminating.clone_from(terminating);
             }

@@ -10,7 +10,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use tokio::{sync::Notify, time::Instant};
 
-use self::connection::Connection;
+use self::connection::TenantConnection;
 use super::{Rules, budget::EventBudget, objects::Machine, unsettled::Unsettled};
 use crate::{
     capi::{
@@ -46,7 +46,7 @@ pub struct TenantWorker {
     key: Key,
     wakeup: Arc<Notify>,
     subscriptions: Vec<Subscription>,
-    connection: Option<Connection>,
+    connection: Option<TenantConnection>,
     shell: Shell,
     /// `None` before the first pass.
     unsettled: Option<Arc<Unsettled>>,

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::{
     forecast::{Forecast, Outcome},
-    rbac::{Access, Missing, Need},
+    rbac::{Account, Missing, Need},
 };
 use crate::{
     cli::{
@@ -24,7 +24,7 @@ pub struct Row {
     #[serde(flatten)]
     pub forecast: Forecast,
     /// One for each infra namespace that the cluster uses.
-    pub credentials: Vec<Access>,
+    pub credentials: Vec<Account>,
 }
 
 impl Row {
@@ -62,13 +62,13 @@ impl Row {
 }
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct CheckOutput {
     rows: Vec<Row>,
     /// What could not be read, so that rows may be missing.
     problems: Vec<String>,
 }
 
-impl Report {
+impl CheckOutput {
     pub fn new(mut rows: Vec<Row>, problems: Vec<String>) -> Self {
         for row in &mut rows {
             // A dry run tries one verb, and the load balancer's life needs the others too.
@@ -91,7 +91,7 @@ impl Report {
         self.failures().next().is_none() && self.problems.is_empty()
     }
 
-    pub fn accesses(&self) -> BTreeSet<&Access> {
+    pub fn accesses(&self) -> BTreeSet<&Account> {
         self.rows.iter().flat_map(|row| &row.credentials).collect()
     }
 
@@ -138,7 +138,7 @@ impl Report {
     fn permissions(&self, rbac_command: &str) -> String {
         let mut groups: BTreeMap<&[Missing], Vec<String>> = BTreeMap::new();
         for access in self.accesses().into_iter().filter(|access| !access.missing.is_empty()) {
-            let Access { source, namespace, .. } = access;
+            let Account { source, namespace, .. } = access;
             groups.entry(&access.missing).or_default().push(format!("{source} (in {namespace})"));
         }
         if groups.is_empty() {

@@ -36,7 +36,7 @@ pub enum Need {
 /// One set of credentials in one infra namespace.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Access {
+pub struct Account {
     pub source: String,
     pub api_server: String,
     /// Empty where the infra cluster does not say.
@@ -60,7 +60,7 @@ pub struct Missing {
     pub loses: String,
 }
 
-impl Access {
+impl Account {
     fn is_stranger(&self) -> bool {
         let is_get = |verb: &String| verb == "get";
         self.missing
@@ -95,7 +95,7 @@ impl Access {
 }
 
 /// A role and a binding for each user and namespace, grouped by infra cluster.
-pub fn manifests(accesses: BTreeSet<&Access>, grant: Grant) -> anyhow::Result<String> {
+pub fn manifests(accesses: BTreeSet<&Account>, grant: Grant) -> anyhow::Result<String> {
     // The empty namespace stands for the whole cluster.
     let mut servers: BTreeMap<&str, BTreeMap<(&str, &str), BTreeSet<&Missing>>> = BTreeMap::new();
     let mut lines = Vec::new();

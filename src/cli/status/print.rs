@@ -13,7 +13,7 @@ use crate::cli::{
 };
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct StatusOutput {
     rows: Vec<Row>,
     /// What could not be read, so that rows may be missing.
     problems: Vec<String>,
@@ -34,7 +34,7 @@ struct Summary {
     need_attention: usize,
 }
 
-impl Report {
+impl StatusOutput {
     pub fn new(mut rows: Vec<Row>, problems: Vec<String>) -> Self {
         rows.sort_by_cached_key(|row| {
             let name = (row.heading.namespace.clone(), row.heading.cluster.clone());

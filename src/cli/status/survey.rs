@@ -11,7 +11,7 @@ use crate::{
     capi::Placement,
     cli::{
         fleet::{Member, credentials_name, stops_the_command},
-        progress::Progress,
+        progress::Spinner,
     },
     model::{Reason, match_endpoint},
 };
@@ -19,11 +19,11 @@ use crate::{
 const PARALLEL_CALLS: usize = 256;
 const PARALLEL_NAMESPACES: usize = 8;
 
-pub type Seen = Result<v1::LoadBalancer, CallError>;
+pub type Lookup = Result<v1::LoadBalancer, CallError>;
 
 pub struct Survey {
     /// The control plane's load balancer of each member, where there is one to look for.
-    pub control_planes: Vec<Option<Seen>>,
+    pub control_planes: Vec<Option<Lookup>>,
     pub listings: Vec<Listing>,
     /// What could not be read, and shows in no row.
     pub problems: Vec<String>,
@@ -46,7 +46,7 @@ impl Survey {
     /// `namespace` is the owners', or empty. `further` are Secrets that are only searched for orphans.
     pub async fn take(
         client: &Client,
-        progress: &Progress,
+        progress: &Spinner,
         namespace: &str,
         members: &[Member<'_>],
         further: Vec<v1::SecretRef>,
@@ -189,7 +189,7 @@ async fn control_plane(
     client: &Client,
     member: Member<'_>,
     listing: Option<&Listing>,
-) -> Option<Seen> {
+) -> Option<Lookup> {
     let listing = listing?;
     let placement = placement(member)?;
     if let Some(failure) = &listing.failure {

@@ -3,7 +3,7 @@
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
-use super::survey::Seen;
+use super::survey::Lookup;
 use crate::{
     api::v1,
     capi::{
@@ -68,7 +68,7 @@ impl From<State> for Verdict {
     }
 }
 
-pub fn of_control_plane(member: Member, seen: Option<&Seen>, now: Timestamp) -> Verdict {
+pub fn of_control_plane(member: Member, seen: Option<&Lookup>, now: Timestamp) -> Verdict {
     let object = member.subject.object;
     if let Some(deleted) = object.meta.deletion_timestamp {
         return Verdict {
@@ -87,7 +87,7 @@ pub fn of_control_plane(member: Member, seen: Option<&Seen>, now: Timestamp) -> 
     verdict
 }
 
-fn judge(member: Member, seen: Option<&Seen>, now: Timestamp) -> Verdict {
+fn judge(member: Member, seen: Option<&Lookup>, now: Timestamp) -> Verdict {
     let subject = member.subject;
     let created = subject.object.meta.creation_timestamp;
     let is_new = subject.object.endpoint().is_none()

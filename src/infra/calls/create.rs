@@ -7,7 +7,7 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    ensure::{Call, Done},
+    ensure::{Done, EnsureCall},
     limit,
 };
 use crate::{
@@ -25,7 +25,7 @@ struct Reply {
     mode: Mode,
 }
 
-pub async fn create(call: &Call, place: &Place) -> Result<Done> {
+pub async fn create(call: &EnsureCall, place: &Place) -> Result<Done> {
     let request = &call.request;
     let cluster = &call.session.cluster;
     let creation = plan::create(request, place)?;
@@ -107,12 +107,12 @@ pub async fn create(call: &Call, place: &Place) -> Result<Done> {
 
 /// With a token that has run out, the create is only checked. The caller then learns of a refusal
 /// without storing a new token first.
-fn mode(call: &Call) -> Mode {
+fn mode(call: &EnsureCall) -> Mode {
     let expired = matches!(call.request.create, Create::With(token) if !token.allows_create(Timestamp::now()));
     Mode::of(call.request.dry_run || expired)
 }
 
-async fn send(call: &Call, place: &Place, manifest: &Value) -> Result<Reply> {
+async fn send(call: &EnsureCall, place: &Place, manifest: &Value) -> Result<Reply> {
     call.require_caller()?;
     let mode = mode(call);
     let result =
@@ -121,7 +121,7 @@ async fn send(call: &Call, place: &Place, manifest: &Value) -> Result<Reply> {
 }
 
 /// What a create that was checked and not stored has done.
-fn checked(call: &Call, warnings: Vec<String>) -> Done {
+fn checked(call: &EnsureCall, warnings: Vec<String>) -> Done {
     if call.request.dry_run {
         Done { outcome: EnsureOutcome::Created, warnings, ..Done::default() }
     } else {

@@ -28,7 +28,7 @@ use crate::{
 
 /// One Ensure on its way through the writing part.
 #[derive(Clone)]
-pub(super) struct Call {
+pub(super) struct EnsureCall {
     pub session: Session,
     pub request: Arc<Ensure>,
     /// See [`plan::request_hash`].
@@ -70,7 +70,7 @@ pub async fn ensure(
         } else {
             let left = CancellationToken::new();
             let _waiting = left.clone().drop_guard();
-            let call = Call {
+            let call = EnsureCall {
                 session: session.clone(),
                 request: request.clone(),
                 hash,
@@ -149,7 +149,7 @@ async fn with_published(session: &Session, request: &Arc<Ensure>, found: &Found)
     request.clone()
 }
 
-impl Call {
+impl EnsureCall {
     async fn converge(&self, mut found: Found) -> Result<Done> {
         let _lock = self.session.cluster.lock(&found.place).await;
         let mut attempt = 1;

@@ -10,7 +10,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{ATTEMPTS, ensure::Call};
+use super::{ATTEMPTS, ensure::EnsureCall};
 use crate::{
     infra::service::{MANAGED_BY, MANAGER, OWNER, Service},
     k8s::{Failure, Key, Kind, Mode, Record, Source},
@@ -27,7 +27,7 @@ pub struct Reservation {
 }
 
 /// `None` where the owner has no limit.
-pub async fn reserve(call: &Call, place: &Place) -> Result<Option<Reservation>> {
+pub async fn reserve(call: &EnsureCall, place: &Place) -> Result<Option<Reservation>> {
     let owner = &call.request.target.owner;
     let Some(max) = call.session.registry.policy().of(owner).max_load_balancers() else {
         return Ok(None);
@@ -46,7 +46,7 @@ pub async fn reserve(call: &Call, place: &Place) -> Result<Option<Reservation>> 
 
 impl Reservation {
     /// Fails with a conflict if another replica took the room, and `made` has been deleted again.
-    pub async fn confirm(self, call: &Call, made: &Arc<Service>) -> Result<()> {
+    pub async fn confirm(self, call: &EnsureCall, made: &Arc<Service>) -> Result<()> {
         let place = made.place();
         timeout(WATCH_PATIENCE, watched(call, made)).await.ok();
         if count_others(call, &place, made.version().0).await? < self.max {
@@ -62,7 +62,7 @@ impl Reservation {
 }
 
 /// Returns once the watch has shown `made`, and so every Service that was made before it.
-async fn watched(call: &Call, made: &Service) {
+async fn watched(call: &EnsureCall, made: &Service) {
     let cluster = &call.session.cluster;
     let wakeup = Arc::new(Notify::new());
     let _subscription = cluster.signals.subscribe(made.key(), &wakeup);
@@ -74,7 +74,7 @@ async fn watched(call: &Call, made: &Service) {
 }
 
 /// The owner's Services beside the one at `place`, as of the `resourceVersion` `oldest` or later.
-async fn count_others(call: &Call, place: &Place, oldest: u64) -> Result<usize> {
+async fn count_others(call: &EnsureCall, place: &Place, oldest: u64) -> Result<usize> {
     let cluster = &call.session.cluster;
     let owner = call.request.target.owner.to_string();
     let counts = |service: &Service| {
@@ -102,7 +102,7 @@ async fn count_others(call: &Call, place: &Place, oldest: u64) -> Result<usize> 
     })
 }
 
-async fn take_back(call: &Call, mut made: Arc<Service>) -> Result<()> {
+async fn take_back(call: &EnsureCall, mut made: Arc<Service>) -> Result<()> {
     let cluster = &call.session.cluster;
     let place = made.place();
     let path = Kind::SERVICE.one(&place.namespace, &place.service);

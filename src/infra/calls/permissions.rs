@@ -19,7 +19,7 @@ const WHO_AM_I: Kind =
     Kind::new("authentication.k8s.io/v1", "SelfSubjectReview", "selfsubjectreviews");
 
 /// What a set of credentials is on its infra cluster.
-pub struct Access {
+pub struct CheckedCredentials {
     pub api_server: String,
     pub user: Option<String>,
     pub namespace: String,
@@ -62,7 +62,10 @@ const USED: &[Use] = {
     ]
 };
 
-pub async fn missing_permissions(session: &Session, request: &CheckCredentials) -> Result<Access> {
+pub async fn missing_permissions(
+    session: &Session,
+    request: &CheckCredentials,
+) -> Result<CheckedCredentials> {
     let namespace = session.place(&request.target)?.namespace;
     let with_gateway = if request.gateway.is_some() { USED_WITH_GATEWAY } else { &[] };
     let mut missing = Vec::new();
@@ -101,7 +104,7 @@ pub async fn missing_permissions(session: &Session, request: &CheckCredentials) 
         }
     }
     let api_server = session.cluster.api.server().into();
-    Ok(Access { api_server, user: user(session).await?, namespace, missing })
+    Ok(CheckedCredentials { api_server, user: user(session).await?, namespace, missing })
 }
 
 async fn user(session: &Session) -> Result<Option<String>> {

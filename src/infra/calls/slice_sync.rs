@@ -28,7 +28,7 @@ use crate::{
         namespace::Object,
         observed::{Slice, VMI, Vmi},
         service::{RETIRING_SLICES, Service},
-        slices::{Step, is_ours, loses_backends, steps},
+        slices::{SliceWrite, is_ours, loses_backends, steps},
     },
     k8s::{Cache, Failure, Key, Kind, Mode, Record},
     model::{Reason, Result, Target},
@@ -60,7 +60,7 @@ pub async fn require_writable(session: &Session, next: &Service) -> Result<()> {
         )));
     }
     for step in steps(next, &vmis, &slices) {
-        if let Step::Create(manifest) = step {
+        if let SliceWrite::Create(manifest) = step {
             let path = Kind::SLICE.all(&next.meta.namespace);
             let created = cluster.api.create::<IgnoredAny>(&path, &manifest, Mode::DryRun).await;
             created.map_err(|failure| {
@@ -189,11 +189,11 @@ async fn sync(cluster: &Cluster, service: &Service) -> Result<Option<Duration>> 
 }
 
 /// How a step is counted towards a fight.
-fn as_write(service: &Service, step: &Step) -> (Key, Write) {
+fn as_write(service: &Service, step: &SliceWrite) -> (Key, Write) {
     let (verb, body) = match step {
-        Step::Create(manifest) => ("create", Some(manifest)),
-        Step::Patch(_, patch) => ("patch", Some(patch)),
-        Step::Delete(_) => ("delete", None),
+        SliceWrite::Create(manifest) => ("create", Some(manifest)),
+        SliceWrite::Patch(_, patch) => ("patch", Some(patch)),
+        SliceWrite::Delete(_) => ("delete", None),
     };
     let fields = BuildHasherDefault::<DefaultHasher>::default().hash_one((
         &service.meta.uid,
@@ -232,7 +232,7 @@ async fn read_slices(cluster: &Cluster, service: &Service) -> Result<Vec<Arc<Sli
     })
 }
 
-async fn take_all(cluster: &Cluster, service: &Service, steps: Vec<Step>) -> Result<()> {
+async fn take_all(cluster: &Cluster, service: &Service, steps: Vec<SliceWrite>) -> Result<()> {
     let place = service.place();
     let api = &cluster.api;
     let namespace = &place.namespace;
@@ -240,16 +240,16 @@ async fn take_all(cluster: &Cluster, service: &Service, steps: Vec<Step>) -> Res
         |verb, resource, failure: Failure| cluster.attempt(verb, resource, &place).failed(&failure);
     for step in steps {
         let slice: Arc<Slice> = match step {
-            Step::Create(manifest) => {
+            SliceWrite::Create(manifest) => {
                 let created = api.create(&Kind::SLICE.all(namespace), &manifest, Mode::Store).await;
                 created.map_err(|failure| failed("`create`", "endpointslices", failure))?.object
             }
-            Step::Patch(slice, patch) => {
+            SliceWrite::Patch(slice, patch) => {
                 let path = Kind::SLICE.one(namespace, &slice.metadata.name);
                 let patched = api.patch(&path, &slice.metadata, patch, Mode::Store).await;
                 patched.map_err(|failure| failed("`patch`", "endpointslices", failure))?.object
             }
-            Step::Delete(slice) => {
+            SliceWrite::Delete(slice) => {
                 // Kubernetes would mirror the Endpoints from the time of the selector into a new slice.
                 if service.vm_backends().is_some() {
                     let deleted = delete_endpoints(cluster, service).await;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     objects::{GATEWAY, Gateway, ROUTE_VERSIONS, Route, SERVICE},
-    routes::Claim,
+    routes::HostClaim,
 };
 use crate::{
     k8s::{Api, Cache, Failure, Key, Kind, Reach, Record, Scoped, Signals, Source},
@@ -75,7 +75,11 @@ impl Caches {
     }
 
     /// Fails as unserved where the infra cluster has no `TLSRoute`.
-    pub(super) async fn routes(&self, claim: &Claim, oldest: Version) -> Result<Routes, Failure> {
+    pub(super) async fn routes(
+        &self,
+        claim: &HostClaim,
+        oldest: Version,
+    ) -> Result<Routes, Failure> {
         let namespace = &claim.place.namespace;
         let (kind, cache) = match self.live(namespace) {
             Some(live) => live,
@@ -91,7 +95,7 @@ impl Caches {
     }
 
     /// Starts no watch and makes no request.
-    pub(super) fn cached_routes(&self, claim: &Claim) -> Option<Routes> {
+    pub(super) fn cached_routes(&self, claim: &HostClaim) -> Option<Routes> {
         self.live(&claim.place.namespace).map(|(kind, cache)| select(kind, &cache, claim))
     }
 
@@ -105,7 +109,7 @@ impl Caches {
     pub(super) async fn list_own(
         &self,
         kind: Kind,
-        claim: &Claim,
+        claim: &HostClaim,
     ) -> Result<Vec<Arc<Route>>, Failure> {
         let place = &claim.place;
         let source =
@@ -150,7 +154,7 @@ impl Caches {
     }
 }
 
-fn select(kind: Kind, cache: &Cache<Route>, claim: &Claim) -> Routes {
+fn select(kind: Kind, cache: &Cache<Route>, claim: &HostClaim) -> Routes {
     let as_of = cache.version().0;
     let related = cache.select(&Key::default(), None, usize::MAX, |route| claim.concerns(route));
     let (own, others) = related.into_iter().partition(|route| claim.owns(route));

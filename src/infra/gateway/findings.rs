@@ -3,7 +3,7 @@
 use super::{
     caches::{Routes, SeenGateway},
     objects::{Condition, Gateway},
-    routes::{Claim, Wanted},
+    routes::{HostClaim, Wanted},
 };
 use crate::{
     infra::describe::cannot_inspect,
@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// What keeps the routes from being accepted, the likeliest cause first. Empty once they all are.
-pub fn obstacles(claim: &Claim, gateway: &SeenGateway, routes: &Routes) -> Vec<Finding> {
+pub fn obstacles(claim: &HostClaim, gateway: &SeenGateway, routes: &Routes) -> Vec<Finding> {
     let name = &claim.binding.gateway;
     if matches!(gateway, Ok(None)) {
         return vec![FindingReason::GatewayNotFound.finding(
@@ -30,7 +30,7 @@ pub fn obstacles(claim: &Claim, gateway: &SeenGateway, routes: &Routes) -> Vec<F
     findings
 }
 
-fn nameless(claim: &Claim, gateway: &SeenGateway) -> Finding {
+fn nameless(claim: &HostClaim, gateway: &SeenGateway) -> Finding {
     let name = &claim.binding.gateway;
     match gateway {
         Err(failure) => {
@@ -57,7 +57,7 @@ fn route_missing(message: String) -> Finding {
 }
 
 fn obstacle(
-    claim: &Claim,
+    claim: &HostClaim,
     host: &str,
     Wanted { name, port }: &Wanted,
     gateway: Option<&Gateway>,
@@ -118,7 +118,7 @@ fn obstacle(
 }
 
 /// What is wrong with a gateway that has accepted the routes all the same.
-pub fn warnings(claim: &Claim, gateway: &SeenGateway) -> Option<Finding> {
+pub fn warnings(claim: &HostClaim, gateway: &SeenGateway) -> Option<Finding> {
     let gateway = gateway.as_ref().ok()?.as_deref()?;
     let host = claim.binding.host.as_ref()?;
     let mut wanted = claim.wanted.iter();
@@ -128,7 +128,7 @@ pub fn warnings(claim: &Claim, gateway: &SeenGateway) -> Option<Finding> {
 }
 
 /// A gateway can accept a route on a listener that ends TLS, and client certificates then fail.
-fn terminates(claim: &Claim, gateway: &Gateway, host: &str, port: u16) -> Option<Finding> {
+fn terminates(claim: &HostClaim, gateway: &Gateway, host: &str, port: u16) -> Option<Finding> {
     let listeners = gateway.spec.listeners.iter();
     let serving = listeners.filter(|listener| listener.port == port && listener.serves(host));
     let listener =
@@ -145,7 +145,7 @@ fn terminates(claim: &Claim, gateway: &Gateway, host: &str, port: u16) -> Option
     })
 }
 
-fn broken_listener(claim: &Claim, gateway: &Gateway, host: &str, port: u16) -> Option<Finding> {
+fn broken_listener(claim: &HostClaim, gateway: &Gateway, host: &str, port: u16) -> Option<Finding> {
     let mut listeners = gateway.spec.listeners.iter();
     let listener = listeners.find(|listener| listener.port == port && listener.serves(host))?;
     let status = gateway.status.listeners.iter().find(|status| status.name == listener.name)?;
@@ -156,7 +156,7 @@ fn broken_listener(claim: &Claim, gateway: &Gateway, host: &str, port: u16) -> O
     ))
 }
 
-fn broken(claim: &Claim, gateway: &Gateway) -> Option<Finding> {
+fn broken(claim: &HostClaim, gateway: &Gateway) -> Option<Finding> {
     let condition = unmet(&gateway.status.conditions)?;
     Some(FindingReason::GatewayNotReady.finding(
         format!("The Gateway {} is not ready: {}.", claim.binding.gateway, words(condition)),

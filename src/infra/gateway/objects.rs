@@ -106,12 +106,12 @@ pub struct Route {
 pub struct RouteSpec {
     pub hostnames: Vec<String>,
     pub parent_refs: Vec<Reference>,
-    pub rules: Vec<Rule>,
+    pub rules: Vec<RouteRule>,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Rule {
+pub struct RouteRule {
     pub backend_refs: Vec<Reference>,
 }
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{
     caches::Routes,
-    objects::{GROUP, Reference, Route, RouteSpec, Rule, SERVICE},
+    objects::{GROUP, Reference, Route, RouteRule, RouteSpec, SERVICE},
 };
 use crate::{
     infra::service::{MANAGED_BY, MANAGER, OWNER, Service},
@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// One load balancer's name on a gateway, and the ports that go with it.
-pub struct Claim {
+pub struct HostClaim {
     pub place: Place,
     pub binding: Binding,
     pub wanted: Vec<Wanted>,
@@ -30,13 +30,13 @@ pub struct Wanted {
     pub port: u16,
 }
 
-pub enum Step {
+pub enum RouteWrite {
     Create { name: String, manifest: Value },
     Patch(Arc<Route>, Value),
     Delete(Arc<Route>),
 }
 
-impl Step {
+impl RouteWrite {
     pub fn name(&self) -> &str {
         match self {
             Self::Create { name, .. } => name,
@@ -52,7 +52,7 @@ fn route_name(host: &str, port: u16) -> String {
     format!("{first_label}-{port}-{}", short_hash(host))
 }
 
-impl Claim {
+impl HostClaim {
     pub fn new(place: Place, owner: String, uid: &str, binding: Binding, ports: &[u16]) -> Self {
         let wanted = match &binding.host {
             Some(host) => {
@@ -185,7 +185,7 @@ impl Claim {
         RouteSpec {
             hostnames: Vec::from_iter(self.binding.host.clone()),
             parent_refs,
-            rules: vec![Rule { backend_refs: vec![backend] }],
+            rules: vec![RouteRule { backend_refs: vec![backend] }],
         }
     }
 
@@ -206,7 +206,7 @@ impl Claim {
     }
 
     /// Deletions come last, so that a failure leaves the old routes working.
-    pub fn steps(&self, routes: &Routes) -> Vec<Step> {
+    pub fn steps(&self, routes: &Routes) -> Vec<RouteWrite> {
         let mut steps = Vec::new();
         for Wanted { name, port } in &self.wanted {
             let current = routes.own.iter().find(|route| route.metadata.name == *name);
@@ -216,12 +216,12 @@ impl Claim {
             }
             let mut body = json!({"metadata": self.metadata(), "spec": spec});
             if let Some(route) = current {
-                steps.push(Step::Patch(route.clone(), body));
+                steps.push(RouteWrite::Patch(route.clone(), body));
             } else {
                 body["apiVersion"] = routes.kind.api_version.into();
                 body["kind"] = routes.kind.name.into();
                 body["metadata"]["name"] = name.as_str().into();
-                steps.push(Step::Create { name: name.clone(), manifest: body });
+                steps.push(RouteWrite::Create { name: name.clone(), manifest: body });
             }
         }
         let surplus = routes.own.iter().filter(|route| !self.has_name(route));
@@ -230,7 +230,7 @@ impl Claim {
     }
 }
 
-pub fn deletions<'a>(routes: impl IntoIterator<Item = &'a Arc<Route>>) -> Vec<Step> {
+pub fn deletions<'a>(routes: impl IntoIterator<Item = &'a Arc<Route>>) -> Vec<RouteWrite> {
     let routes = routes.into_iter().filter(|route| !route.metadata.is_deleting());
-    routes.cloned().map(Step::Delete).collect()
+    routes.cloned().map(RouteWrite::Delete).collect()
 }

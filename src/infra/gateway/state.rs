@@ -6,7 +6,7 @@ use super::{
     caches::Routes,
     findings,
     objects::Route,
-    routes::Claim,
+    routes::HostClaim,
     sync::{INSTALL, contest_key, title, unserved},
 };
 use crate::{
@@ -28,7 +28,7 @@ pub async fn describe(
     if balancer.state == State::Deleting || binding.phase == Phase::Leaving {
         return;
     }
-    let claim = Claim::of(service, binding);
+    let claim = HostClaim::of(service, binding);
     let caches = session.cluster.gateways();
     let gateway = caches.gateway(&claim.binding.gateway, oldest).await;
     if let Ok(Some(gateway)) = &gateway {
@@ -79,7 +79,7 @@ pub fn describe_cached(cluster: &Cluster, service: &Service, balancer: &mut Load
     let Some(binding) = service.binding().filter(|binding| binding.phase == Phase::Behind) else {
         return;
     };
-    let claim = Claim::of(service, binding);
+    let claim = HostClaim::of(service, binding);
     let routes = cluster.gateways_in_use().and_then(|caches| caches.cached_routes(&claim));
     let unread = Err(Failure::Unreachable(String::new()));
     if balancer.state == State::Ready
@@ -90,12 +90,12 @@ pub fn describe_cached(cluster: &Cluster, service: &Service, balancer: &mut Load
 }
 
 /// It moves only with this load balancer's own routes, unless one is missing.
-fn version(claim: &Claim, routes: &Routes) -> u64 {
+fn version(claim: &HostClaim, routes: &Routes) -> u64 {
     let newest = routes.own.iter().map(|route| route.version().0).max().unwrap_or_default();
     if routes.own.len() < claim.wanted.len() { newest.max(routes.as_of) } else { newest }
 }
 
-fn duplicated(session: &Session, claim: &Claim, route: &Route) -> Finding {
+fn duplicated(session: &Session, claim: &HostClaim, route: &Route) -> Finding {
     let host = claim.binding.host.as_deref().unwrap_or_default();
     let finding = FindingReason::Contested.finding(
         format!(
@@ -108,7 +108,7 @@ fn duplicated(session: &Session, claim: &Claim, route: &Route) -> Finding {
     Finding { severity: Severity::Error, stage: Stage::Route, ..finding }
 }
 
-fn unreadable(claim: &Claim, failure: &Failure) -> Finding {
+fn unreadable(claim: &HostClaim, failure: &Failure) -> Finding {
     if failure.is_unserved() {
         return FindingReason::GatewayNotFound.finding(unserved(claim), INSTALL);
     }

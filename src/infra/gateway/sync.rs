@@ -14,7 +14,7 @@ use super::{
     findings,
     host::{Naming, in_use},
     objects::{GROUP, ROUTE_VERSIONS, Route},
-    routes::{Claim, Step, deletions},
+    routes::{HostClaim, RouteWrite, deletions},
 };
 use crate::{
     infra::{
@@ -73,7 +73,7 @@ pub async fn prepare(
 
     let ports: Vec<_> = request.spec.ports.iter().map(|port| port.number).collect();
     let uid = current.map_or("", |service| &service.meta.uid);
-    let claim = Claim::new(place.clone(), owner.to_string(), uid, binding.clone(), &ports);
+    let claim = HostClaim::new(place.clone(), owner.to_string(), uid, binding.clone(), &ports);
     let routes = read_routes(cluster, &claim, oldest).await?;
     if is_new && let Some(holder) = claim.holder(&routes) {
         return Err(name_taken(session, &claim, holder));
@@ -82,7 +82,7 @@ pub async fn prepare(
         && in_use(request).is_some()
         && (service.spec.service_type == ServiceType::NodePort || !service.ingress.is_empty())
     {
-        let claim = Claim::of(service, binding.clone());
+        let claim = HostClaim::of(service, binding.clone());
         if !findings::obstacles(&claim, &seen, &routes).is_empty() {
             binding.phase = Phase::Entering;
         }
@@ -115,9 +115,9 @@ pub async fn write_routes(
         // In a dry run the Service is as it was.
         let ports: Vec<_> = request.spec.ports.iter().map(|port| port.number).collect();
         let owner = request.target.owner.to_string();
-        Claim::new(service.place(), owner, &service.meta.uid, binding, &ports)
+        HostClaim::new(service.place(), owner, &service.meta.uid, binding, &ports)
     } else {
-        Claim::of(service, binding)
+        HostClaim::of(service, binding)
     };
     let routes = read_routes(cluster, &claim, request.view.not_older_than).await?;
     let steps = claim.steps(&routes);
@@ -126,14 +126,14 @@ pub async fn write_routes(
         if yields {
             take(cluster, &claim.place, routes.kind, deletions(&routes.own), mode).await?;
         }
-        if yields || steps.iter().any(|step| !matches!(step, Step::Delete(_))) {
+        if yields || steps.iter().any(|step| !matches!(step, RouteWrite::Delete(_))) {
             return Err(name_taken(session, &claim, duplicate));
         }
     }
     if steps.is_empty() {
         return Ok(synced);
     }
-    let names: Vec<_> = steps.iter().map(Step::name).collect();
+    let names: Vec<_> = steps.iter().map(RouteWrite::name).collect();
     let fields = BuildHasherDefault::<DefaultHasher>::default().hash_one((
         &service.meta.uid,
         service.version(),
@@ -185,7 +185,7 @@ pub async fn delete_routes(
         return take(cluster, place, kind, deletions(&left), mode).await;
     };
     let Some(binding) = service.binding() else { return Ok(Vec::new()) };
-    let claim = Claim::of(service, binding);
+    let claim = HostClaim::of(service, binding);
     for kind in ROUTE_VERSIONS {
         match cluster.gateways().list_own(kind, &claim).await {
             Ok(own) => return take(cluster, place, kind, deletions(&own), mode).await,
@@ -198,7 +198,7 @@ pub async fn delete_routes(
     Ok(Vec::new())
 }
 
-async fn read_routes(cluster: &Cluster, claim: &Claim, oldest: Version) -> Result<Routes> {
+async fn read_routes(cluster: &Cluster, claim: &HostClaim, oldest: Version) -> Result<Routes> {
     cluster.gateways().routes(claim, oldest).await.map_err(|failure| {
         if failure.is_unserved() {
             Reason::InfraRejected.error(format!("{} {INSTALL}", unserved(claim)))
@@ -210,7 +210,7 @@ async fn read_routes(cluster: &Cluster, claim: &Claim, oldest: Version) -> Resul
 
 pub const INSTALL: &str = "Install Gateway API there, version 1.5 or later or its experimental channel, and a gateway that supports TLSRoute.";
 
-pub fn unserved(claim: &Claim) -> String {
+pub fn unserved(claim: &HostClaim) -> String {
     format!(
         "{} cannot be behind the Gateway {}, because the infra cluster does not serve tlsroutes.{GROUP}.",
         claim.place, claim.binding.gateway
@@ -222,7 +222,7 @@ async fn take(
     cluster: &Cluster,
     place: &Place,
     kind: Kind,
-    steps: Vec<Step>,
+    steps: Vec<RouteWrite>,
     mode: Mode,
 ) -> Result<Vec<String>> {
     let api = &cluster.api;
@@ -233,23 +233,23 @@ async fn take(
         let route = step.name();
         let path = kind.one(namespace, route);
         let (verb, written) = match &step {
-            Step::Create { manifest, .. } => {
+            RouteWrite::Create { manifest, .. } => {
                 let created = api.create(&kind.all(namespace), manifest, mode).await;
                 ("`create`", created.map(|created| Some(created.object)))
             }
-            Step::Patch(old, patch) => {
+            RouteWrite::Patch(old, patch) => {
                 let patched = api.patch(&path, &old.metadata, patch.clone(), mode).await;
                 ("`patch`", patched.map(|patched| Some(patched.object)))
             }
-            Step::Delete(old) => match api.delete(&path, &old.metadata, mode).await {
+            RouteWrite::Delete(old) => match api.delete(&path, &old.metadata, mode).await {
                 Err(failure) if !failure.is_not_found() => ("`delete`", Err(failure)),
                 _ => ("`delete`", Ok(None)),
             },
         };
         let record = |now: Option<Arc<Route>>| match (now, &step) {
             (Some(now), _) => caches.remember(&now),
-            (None, Step::Patch(old, _) | Step::Delete(old)) => caches.forget(old),
-            (None, Step::Create { .. }) => {}
+            (None, RouteWrite::Patch(old, _) | RouteWrite::Delete(old)) => caches.forget(old),
+            (None, RouteWrite::Create { .. }) => {}
         };
         match written {
             Ok(now) if mode == Mode::Store => {
@@ -297,7 +297,7 @@ pub fn title(session: &Session, route: &Route) -> String {
     format!("the TLSRoute {}", meta.key())
 }
 
-fn name_taken(session: &Session, claim: &Claim, holder: &Route) -> Error {
+fn name_taken(session: &Session, claim: &HostClaim, holder: &Route) -> Error {
     let host = claim.binding.host.as_deref().unwrap_or_default();
     let problem = format!("{} has the name {host}", title(session, holder));
     let message = format!(

@@ -8,7 +8,7 @@ use super::{
     findings::obstacles,
     host::Naming,
     objects::ROUTE_VERSIONS,
-    routes::{Claim, Step},
+    routes::{HostClaim, RouteWrite},
 };
 use crate::{
     infra::Policy,
@@ -108,9 +108,9 @@ proptest! {
     }
 }
 
-fn claim() -> Claim {
+fn claim() -> HostClaim {
     let binding = Binding { gateway: reference(), host: Some(HOST.into()), phase: Phase::Behind };
-    Claim::new(place(), "Test/lab/prod".into(), "uid-1", binding, &[6443])
+    HostClaim::new(place(), "Test/lab/prod".into(), "uid-1", binding, &[6443])
 }
 
 fn sorted(manifests: &[Value]) -> Routes {
@@ -123,7 +123,7 @@ fn sorted(manifests: &[Value]) -> Routes {
 
 /// The route that infralb makes, at generation 2, with `condition` from its gateway.
 fn stored(condition: &Value) -> Value {
-    let Some(Step::Create { mut manifest, .. }) = claim().steps(&sorted(&[])).pop() else {
+    let Some(RouteWrite::Create { mut manifest, .. }) = claim().steps(&sorted(&[])).pop() else {
         panic!("no create")
     };
     manifest["metadata"]["namespace"] = "vms".into();

@@ -10,8 +10,8 @@ use crate::{
     model::{FindingReason, text::quote},
     reconcile::{Event, Next, Outcome, Reason, Report, Status, hash},
     tenant::{
-        backends::Scope,
-        contest::{self, Verdict},
+        backends::BackendScope,
+        contest::{self, StatusWrite},
         mapping,
         objects::Ingress,
         privacy,
@@ -43,9 +43,9 @@ impl Pass<'_> {
         let verdict = contest::judge(&mut self.state.contest, hash(&wanted), is_shown, writer, now);
         let ingress = (!is_shown).then_some(wanted);
         match verdict {
-            Verdict::Free => {}
-            Verdict::Wait(delay) => return Next::After(delay).into(),
-            Verdict::Contested { report, writes_ingress, delay } => {
+            StatusWrite::Free => {}
+            StatusWrite::Wait(delay) => return Next::After(delay).into(),
+            StatusWrite::Contested { report, writes_ingress, delay } => {
                 let ingress = if writes_ingress { ingress } else { None };
                 return self
                     .show(&report, ingress, Some(&report.event.message))
@@ -78,18 +78,19 @@ impl Pass<'_> {
             finding.stage() == v1::Stage::Backends
                 && finding.reason.parse() != Ok(FindingReason::CannotInspect)
         });
-        let uses_control_plane = self.backends().scope == Scope::WholeCluster && finding.is_none();
+        let uses_control_plane =
+            self.backends().scope == BackendScope::WholeCluster && finding.is_none();
         let problem = |reason, why: &str, detail| {
             let message = format!("The load balancer has its address, but {why}");
             Some(Problem { report: Report::broken(reason, &message), detail })
         };
         match &self.around.backends.scope {
-            Scope::Hosts { ready, .. } if ready.is_empty() => problem(
+            BackendScope::Hosts { ready, .. } if ready.is_empty() => problem(
                 Reason::NoBackends,
                 "no node has a ready pod of this Service. Start one.",
                 None,
             ),
-            Scope::Workers | Scope::WholeCluster
+            BackendScope::Workers | BackendScope::WholeCluster
                 if self.around.lacks_workers && !uses_control_plane =>
             {
                 let why = "this cluster has no worker node to send to. Add one, or use externalTrafficPolicy: Local.";

@@ -26,7 +26,7 @@ fn decide_with(
     state: &mut State,
 ) -> Step<Outcome> {
     let object = serde_json::from_value(json!({"metadata": {"name": "prod"}})).unwrap();
-    let around = &Surroundings {
+    let around = &TenantFacts {
         tenant: &Tenant::new(&object, "prod", &TenantPlacement::default()),
         rules: &Rules::default(),
         infra_id: String::new(),

@@ -12,7 +12,7 @@ use crate::{
     telemetry::metrics::METRICS,
     tenant::{
         backends::Backends,
-        balancer::{self, Pass, State, Surroundings},
+        balancer::{self, Pass, State, TenantFacts},
         mapping::{self, infra_name},
         objects::Service,
     },
@@ -130,7 +130,7 @@ fn tally(state: &State) -> Tally {
 async fn surroundings<'a>(
     serving: &'a Serving,
     service: &Service,
-) -> Result<Surroundings<'a>, Error> {
+) -> Result<TenantFacts<'a>, Error> {
     let Serving { tenant, rules, .. } = serving;
     let is_admitted = balancer::is_served(tenant, rules, service)
         && mapping::unsupported(rules, service).is_none()
@@ -152,7 +152,7 @@ async fn surroundings<'a>(
     };
     let lacks_workers = !nodes.iter().any(|node| node.facts.is_worker);
     let infra_id = serving.infra.lock().recorded.clone();
-    Ok(Surroundings {
+    Ok(TenantFacts {
         tenant,
         rules,
         infra_id,

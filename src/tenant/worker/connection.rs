@@ -13,7 +13,7 @@ use crate::{
     tenant::session::TenantSession,
 };
 
-pub struct Connection {
+pub struct TenantConnection {
     secret_version: ResourceVersion,
     fingerprint: Fingerprint,
     pub session: TenantSession,
@@ -24,7 +24,7 @@ pub async fn take(
     worker: &mut TenantWorker,
     object: &InfraCluster,
     cluster: &str,
-) -> Result<Option<Connection>, Error> {
+) -> Result<Option<TenantConnection>, Error> {
     let secrets = &worker.management.clone().secrets;
     let name = SecretRef {
         namespace: object.meta.namespace.clone(),
@@ -55,5 +55,9 @@ pub async fn take(
             worker.wakeup.clone(),
         ),
     };
-    Ok(Some(Connection { secret_version: secret.metadata.resource_version, fingerprint, session }))
+    Ok(Some(TenantConnection {
+        secret_version: secret.metadata.resource_version,
+        fingerprint,
+        session,
+    }))
 }
