@@ -18,7 +18,7 @@ pub use self::{
     adapter::{ADAPTERS, Adapter, KUBEVIRT},
     cluster::{CLUSTER_NAME, CLUSTERS, Cluster, ROLE, cluster_name, is_paused},
     infra_cluster::{AVAILABLE, FINALIZER, InfraCluster, MANAGED_BY},
-    intent::{Intent, Subject, changes_beside_owner},
+    intent::{Intent, Subject},
     placement::{PLACEMENT, Placement, TENANT_PLACEMENT, TenantPlacement},
-    serving::{SERVING, is_coming_up, serving, suspects},
+    serving::{SERVING, ServingCondition, is_coming_up, serving, suspects},
 };

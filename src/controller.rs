@@ -25,9 +25,9 @@ use crate::{
     k8s::{Key, Observer, Record, Subscription},
     reconcile::{
         Action, Catalog, Changes, Clusters, Context, Error, Limiter, Memory, Next, Objects,
-        Progress, Replies, Report, Shell, Tally, Tasks, Worker, changes, retry_after,
-        while_leading,
+        Progress, Replies, Shell, Tally, Tasks, Worker, changes, retry_after, while_leading,
     },
+    report::Report,
     telemetry::metrics::METRICS,
 };
 

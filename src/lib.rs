@@ -12,6 +12,7 @@ mod infra;
 mod k8s;
 mod model;
 mod reconcile;
+mod report;
 mod server;
 mod telemetry;
 mod tenant;

@@ -9,7 +9,6 @@ mod action;
 mod clusters;
 mod health;
 mod lease;
-mod report;
 mod shell;
 mod store;
 mod tasks;
@@ -24,7 +23,6 @@ pub use self::lease::while_leading;
 pub use self::{
     action::{Action, Memory, Outcome, Replies, Step, hash, retry_after},
     clusters::Clusters,
-    report::{Event, Reason, Report, Status, describe_changes},
     shell::{Objects, Shell, record_event},
     store::{Catalog, Changes, Store, changes},
     tasks::{Backoff, Limiter, Next, Progress, Tasks, Worker},

@@ -11,6 +11,7 @@ use crate::{
     api::v1,
     k8s::{Condition, Key, Meta, Record, ResourceVersion, null_as_default},
     model::{Endpoint, KEY_PREFIX, Labels, ServiceType, text::quote},
+    report::ReportReason,
 };
 
 pub const FINALIZER: &str = "infralb.io/load-balancer";
@@ -140,7 +141,7 @@ impl InfraCluster {
         if !self.is_managed() {
             let message = format!("The object lacks the annotation {MANAGED_BY}: infralb.");
             return Some(v1::Finding {
-                reason: "NotManaged".into(),
+                reason: <&str>::from(ReportReason::NotManaged).into(),
                 message,
                 remedy: "Add it for infralb to manage the load balancer.".into(),
                 ..Default::default()

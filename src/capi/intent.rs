@@ -182,14 +182,6 @@ impl<'a> Subject<'a> {
     }
 }
 
-/// The fields that an Ensure changed, without the marks of ownership.
-pub fn changes_beside_owner(reply: &v1::EnsureLoadBalancerResponse) -> Vec<&str> {
-    let is_mark = |field: &str| {
-        field.contains("[infralb.io/") || field.contains("[app.kubernetes.io/managed-by]")
-    };
-    reply.changed_fields.iter().map(String::as_str).filter(|field| !is_mark(field)).collect()
-}
-
 /// An object whose options and template are sound.
 pub struct Intent<'a> {
     pub subject: Subject<'a>,

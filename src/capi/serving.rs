@@ -9,6 +9,7 @@ use crate::{
         AddressKind,
         text::{camel_case, some_of},
     },
+    report::{Event, Report, ReportReason, Status, sentences},
 };
 
 /// The condition's type.
@@ -16,24 +17,24 @@ pub const SERVING: &str = "EndpointServing";
 /// A cluster that has not served within this time is no longer just coming up.
 const COMING_UP: SignedDuration = SignedDuration::from_mins(20);
 
-#[derive(Debug, PartialEq)]
 pub struct ServingCondition {
-    /// `None` where infralb cannot tell.
-    pub is_serving: Option<bool>,
-    /// In CamelCase.
-    pub reason: String,
-    pub message: String,
+    /// Its Event is no warning: only the caller knows whether the cluster is still coming up.
+    pub report: Report,
     /// Whether every new cluster shows this for a while.
     pub is_usual_at_first: bool,
 }
 
 impl ServingCondition {
-    fn of_finding(is_serving: Option<bool>, finding: &v1::Finding) -> Self {
+    fn new(status: Status, reason: ReportReason, message: &str) -> Self {
+        let report = Report { status, event: Event::normal(reason, message) };
+        Self { report, is_usual_at_first: reason == ReportReason::EndpointUnreachable }
+    }
+
+    fn of_finding(status: Status, finding: &v1::Finding) -> Self {
         use crate::model::FindingReason::{BackendsNotReady, NoBackends};
+        let event = Event::new(camel_case(&finding.reason), &sentences(finding));
         Self {
-            is_serving,
-            reason: camel_case(&finding.reason),
-            message: format!("{}. {}", finding.message.trim_end_matches('.'), finding.remedy),
+            report: Report { status, event },
             is_usual_at_first: finding.severity() == v1::Severity::Info
                 || matches!(finding.reason.parse(), Ok(NoBackends | BackendsNotReady)),
         }
@@ -54,52 +55,43 @@ pub fn serving(
     balancer: &v1::LoadBalancer,
 ) -> ServingCondition {
     let service = balancer.place();
-    let said = |is_serving, reason: &str, message: String| ServingCondition {
-        is_serving,
-        reason: reason.into(),
-        message,
-        is_usual_at_first: false,
-    };
     let mut findings = balancer.findings.iter();
     if balancer.state() != v1::State::Ready {
-        return match findings.next() {
-            Some(finding) => ServingCondition::of_finding(Some(false), finding),
-            None => said(Some(false), "ServiceNotFound", format!("{service} does not exist.")),
-        };
+        if let Some(finding) = findings.next() {
+            return ServingCondition::of_finding(Status::False, finding);
+        }
+        let message = format!("{service} does not exist.");
+        return ServingCondition::new(Status::False, ReportReason::ServiceNotFound, &message);
     }
     if let Some(finding) =
         findings.clone().find(|finding| finding.severity() == v1::Severity::Error)
     {
-        return ServingCondition::of_finding(Some(false), finding);
+        return ServingCondition::of_finding(Status::False, finding);
     }
-    let probe = cluster.and_then(|cluster| cluster.facts.probe);
     if balancer.backends.is_none() {
-        return match findings.find(|finding| finding.stage() == v1::Stage::Backends) {
-            Some(finding) => ServingCondition::of_finding(None, finding),
-            None => said(
-                None,
-                "CannotInspect",
-                "The infralb server does not report backends. Upgrade it.".into(),
-            ),
-        };
+        if let Some(finding) = findings.find(|finding| finding.stage() == v1::Stage::Backends) {
+            return ServingCondition::of_finding(Status::Unknown, finding);
+        }
+        let message = "The infralb server does not report backends. Upgrade it.";
+        return ServingCondition::new(Status::Unknown, ReportReason::CannotInspect, message);
     }
     let seen = format!("{service} has its address and a ready backend");
-    match probe {
-        None => said(Some(true), "Serving", format!("{seen}.")),
-        Some(true) => {
-            said(Some(true), "Serving", format!("{seen}, and Cluster API reaches the API server."))
-        }
+    let message = match cluster.and_then(|cluster| cluster.facts.probe) {
+        None => format!("{seen}."),
+        Some(true) => format!("{seen}, and Cluster API reaches the API server."),
         Some(false) => {
             let message = format!(
                 "{seen}, but Cluster API cannot reach the API server. Check that {}.",
                 suspects(subject, balancer).join(", and that ")
             );
-            ServingCondition {
-                is_usual_at_first: true,
-                ..said(Some(false), "EndpointUnreachable", message)
-            }
+            return ServingCondition::new(
+                Status::False,
+                ReportReason::EndpointUnreachable,
+                &message,
+            );
         }
-    }
+    };
+    ServingCondition::new(Status::True, ReportReason::Serving, &message)
 }
 
 /// What could be between Cluster API and a ready backend, each as the end of "Check that …".
@@ -144,7 +136,7 @@ mod tests {
     use super::*;
     use crate::{capi::KUBEVIRT, model::FindingReason};
 
-    fn judge(findings: &[FindingReason], counted: bool, probe: &str) -> ServingCondition {
+    fn judge(findings: &[FindingReason], counted: bool, probe: &str) -> Report {
         let spec = json!({"controlPlaneEndpoint": {"host": "api.test", "port": 6443}});
         let object = serde_json::from_value(json!({"metadata": {}, "spec": spec})).unwrap();
         let status = json!({"conditions": [{"type": "RemoteConnectionProbe", "status": probe}]});
@@ -156,24 +148,24 @@ mod tests {
             source_ranges: vec!["192.0.2.0/24".into()],
             ..Default::default()
         };
-        serving(Subject { adapter: &KUBEVIRT, object: &object }, Some(&cluster), &balancer)
+        serving(Subject { adapter: &KUBEVIRT, object: &object }, Some(&cluster), &balancer).report
     }
 
     #[test]
     fn the_first_broken_link_gives_the_reason() {
         use FindingReason::*;
         for (findings, counted, probe, status, reason) in [
-            (&[][..], true, "True", Some(true), "Serving"),
-            (&[PolicyDeferred], true, "Unknown", Some(true), "Serving"),
-            (&[AddressChanged, NoBackends], true, "False", Some(false), "AddressChanged"),
-            (&[NodeAddressUnstable, NoBackends], true, "False", Some(false), "NoBackends"),
-            (&[], true, "False", Some(false), "EndpointUnreachable"),
-            (&[], false, "True", None, "CannotInspect"),
+            (&[][..], true, "True", Status::True, "Serving"),
+            (&[PolicyDeferred], true, "Unknown", Status::True, "Serving"),
+            (&[AddressChanged, NoBackends], true, "False", Status::False, "AddressChanged"),
+            (&[NodeAddressUnstable, NoBackends], true, "False", Status::False, "NoBackends"),
+            (&[], true, "False", Status::False, "EndpointUnreachable"),
+            (&[], false, "True", Status::Unknown, "CannotInspect"),
         ] {
-            let serving = judge(findings, counted, probe);
-            assert_eq!((serving.is_serving, serving.reason.as_str()), (status, reason));
+            let report = judge(findings, counted, probe);
+            assert_eq!((report.status, report.event.reason.as_str()), (status, reason));
         }
-        let message = judge(&[], true, "False").message;
+        let message = judge(&[], true, "False").event.message;
         assert!(
             message.contains("api.test:6443")
                 && message.contains("192.0.2.0/24")

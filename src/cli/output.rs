@@ -133,11 +133,6 @@ pub fn table(balancers: &[v1::LoadBalancer]) -> String {
     columns(["NAME", "OWNER", "SERVICE", "TYPE", "STATE", "ENDPOINT", "CAUSE"], rows)
 }
 
-/// A finding's message and its remedy.
-pub fn sentences(finding: &v1::Finding) -> String {
-    format!("{}. {}", finding.message.trim_end_matches('.'), finding.remedy)
-}
-
 /// A reason as the API spells it, from that or from a condition's spelling.
 pub fn upper_snake_case(reason: &str) -> String {
     let mut spelt = String::new();

@@ -12,7 +12,8 @@ use crate::{
         options::{DRY_RUN, HAND_BACK, is_on, source_of, switch},
     },
     model,
-    reconcile::{Action, Memory, Next, Outcome, Reason, Replies, Report, Step},
+    reconcile::{Action, Memory, Next, Outcome, Replies, Step},
+    report::{Report, ReportReason},
 };
 
 /// How long after a hand-back the return of `managed-by` is taken to be another program's doing.
@@ -99,7 +100,7 @@ impl Pass<'_> {
             Ok(intent) => intent,
             Err(problems) => {
                 let message = format!("Nothing was changed, because of {problems}. Correct that.");
-                return self.refuse(Reason::InvalidOption, &message);
+                return self.refuse(ReportReason::InvalidOption, &message);
             }
         };
         if !object.is_managed() {
@@ -113,7 +114,7 @@ impl Pass<'_> {
         }
     }
 
-    pub fn refuse(&mut self, reason: Reason, message: &str) -> Step<Outcome> {
+    pub fn refuse(&mut self, reason: ReportReason, message: &str) -> Step<Outcome> {
         status::show(self, &Report::broken(reason, message), status::Seen::Nothing)
     }
 }

@@ -8,7 +8,8 @@ use super::{
 use crate::{
     api::v1,
     capi::{Intent, Placement, Subject},
-    reconcile::{Next, Outcome, Reason, Report, Step},
+    reconcile::{Next, Outcome, Step},
+    report::{Report, ReportReason},
 };
 
 /// Whether `balancer` is another namespace's, and reached with credentials that are not the object's
@@ -36,7 +37,7 @@ pub fn publish(pass: &mut Pass, intent: &Intent, name: &str) -> Step<Outcome> {
                 "The cluster runs on the Service {}/{}. Remove infralb.io/existing-service.",
                 ours.namespace, ours.service
             );
-            return pass.refuse(Reason::WouldDisrupt, &message);
+            return pass.refuse(ReportReason::WouldDisrupt, &message);
         }
         Some(ours) if !ours.existing => {
             if let Some(delay) = leave::discard(pass, ours)? {
@@ -56,14 +57,14 @@ pub fn publish(pass: &mut Pass, intent: &Intent, name: &str) -> Step<Outcome> {
             "The Service {}/{name}, which infralb.io/existing-service names, belongs to an owner in another namespace. Name another.",
             placement.namespace
         );
-        return pass.refuse(Reason::NameTaken, &message);
+        return pass.refuse(ReportReason::NameTaken, &message);
     }
     if balancer.state() == v1::State::Absent {
         let message = format!(
             "The Service {}/{name}, which infralb.io/existing-service names, does not exist on the infra cluster. Create it, or correct the name.",
             placement.namespace
         );
-        return pass.refuse(Reason::ServiceNotFound, &message);
+        return pass.refuse(ReportReason::ServiceNotFound, &message);
     }
     placement.published = placement.published.or_else(|| subject.published(&balancer));
     status::place(subject, &placement, &[])?;

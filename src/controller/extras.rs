@@ -5,7 +5,8 @@ use serde::Deserialize;
 use crate::{
     capi::{CLUSTER_NAME, FINALIZER, KUBEVIRT, Subject, extras},
     k8s::{Api, Failure, Kind, Meta, Mode, Source},
-    reconcile::{Error, Event, Reason, record_event},
+    reconcile::{Error, record_event},
+    report::{Event, ReportReason},
 };
 
 #[derive(Deserialize)]
@@ -34,7 +35,7 @@ pub async fn delete(api: &Api, subject: Subject<'_>) -> Result<(), Error> {
                     "The {} with the labels {selector} were left behind: {failure}. Delete them, and grant the controller `list` and `delete` on that kind.",
                     kind.plural
                 );
-                let event = Event::warning(Reason::Abandoned, &message);
+                let event = Event::warning(ReportReason::Abandoned, &message);
                 record_event(api, subject.adapter.kind, meta, &event).await;
             }
             result => result.map_err(|failure| Error::Write(kind.name, failure))?,

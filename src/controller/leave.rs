@@ -15,7 +15,8 @@ use crate::{
         options::{ABANDON, DELETE_NAMESPACE, EXISTING_SERVICE, HAND_BACK, is_on},
     },
     model::text::quote,
-    reconcile::{Action, Event, Next, Outcome, Reason, Report, Status, Step, retry_after},
+    reconcile::{Action, Next, Outcome, Step, retry_after},
+    report::{Event, Report, ReportReason, Status},
 };
 
 /// Whether Kubernetes deleted an object in spite of the finalizer, which it does when a deletion
@@ -92,7 +93,7 @@ pub fn finalize(pass: &mut Pass) -> Step<Outcome> {
             left.namespace(),
             left.service_name
         );
-        return release_object(subject, Some(Event::warning(Reason::Abandoned, &message)));
+        return release_object(subject, Some(Event::warning(ReportReason::Abandoned, &message)));
     }
     if reply.outcome() != v1::DeleteOutcome::Deleting {
         return release_object(subject, findings);
@@ -101,7 +102,7 @@ pub fn finalize(pass: &mut Pass) -> Step<Outcome> {
         return Ok(Next::After(delay).into());
     }
     let event = findings
-        .unwrap_or_else(|| Event::warning(Reason::FinalizerPending, "The Service is going."));
+        .unwrap_or_else(|| Event::warning(ReportReason::FinalizerPending, "The Service is going."));
     held_up(pass, Report { status: Status::False, event })
 }
 
@@ -114,7 +115,7 @@ pub fn held_up(pass: &mut Pass, report: Report) -> Step<Outcome> {
         let message = format!(
             "The Service {namespace}/{service} may be left behind on the infra cluster: {cause}"
         );
-        return release_object(subject, Some(Event::warning(Reason::Abandoned, &message)));
+        return release_object(subject, Some(Event::warning(ReportReason::Abandoned, &message)));
     }
     let message =
         format!("Deletion waits: {cause} To give up on the Service, set {ABANDON}: \"true\".");
@@ -152,7 +153,7 @@ pub fn hand_back(pass: &mut Pass) -> Step<Outcome> {
             let message = format!(
                 "The cluster was not handed back to upstream's controller, because {why}. Put that right, or {undo}."
             );
-            return pass.refuse(Reason::WouldDisrupt, &message);
+            return pass.refuse(ReportReason::WouldDisrupt, &message);
         }
         let release = v1::DeleteLoadBalancerRequest {
             keep_service: true,
@@ -179,7 +180,7 @@ pub fn hand_back(pass: &mut Pass) -> Step<Outcome> {
         pass.state.handed_back = Some(pass.memory.now);
     }
     let event = Event::normal(
-        Reason::HandedBack,
+        ReportReason::HandedBack,
         "The cluster and its Service are with upstream's controller again.",
     );
     Action::Release(patch, Some(event)).first()
@@ -202,7 +203,7 @@ pub fn with_blocked_hand_back(pass: &Pass, report: Report) -> Report {
             let message = format!(
                 "The cluster stays with infralb, because {who} {MANAGED_BY}. To hand it back, remove that annotation where it is set, such as in the ClusterClass's template or in Git, and remove {HAND_BACK}."
             );
-            Report { event: Event::warning(Reason::HandBackBlocked, &message), ..report }
+            Report { event: Event::warning(ReportReason::HandBackBlocked, &message), ..report }
         }
         _ => report,
     }

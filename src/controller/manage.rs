@@ -14,9 +14,8 @@ use crate::{
         options::{HAND_BACK, is_on},
     },
     model::FindingReason,
-    reconcile::{
-        Action, Event, Next, Outcome, Reason, Report, Step, describe_changes, retry_after,
-    },
+    reconcile::{Action, Next, Outcome, Step, retry_after},
+    report::{Event, Report, ReportReason, describe_changes},
 };
 
 pub fn manage(pass: &mut Pass, intent: &Intent) -> Step<Outcome> {
@@ -27,7 +26,7 @@ pub fn manage(pass: &mut Pass, intent: &Intent) -> Step<Outcome> {
         let message = format!(
             "The endpoint is that of the Service {namespace}/{service}. Put infralb.io/existing-service back."
         );
-        return pass.refuse(Reason::WouldDisrupt, &message);
+        return pass.refuse(ReportReason::WouldDisrupt, &message);
     }
     let mut placement = locate(pass, intent)?;
     if let Some(token) = pass.replies.create_token() {
@@ -81,7 +80,7 @@ pub fn manage(pass: &mut Pass, intent: &Intent) -> Step<Outcome> {
         let message = format!(
             "{MANAGED_BY} came back after the hand-back. If that was not meant, remove it where it is set, such as in Git."
         );
-        outcome.events.push(Event::warning(Reason::HandBackBlocked, &message));
+        outcome.events.push(Event::warning(ReportReason::HandBackBlocked, &message));
     }
     Ok(outcome.within(retry_after(reply.retry_after)))
 }
@@ -153,7 +152,7 @@ pub fn dry_run(pass: &mut Pass, intent: &Intent) -> Step<Outcome> {
             action => action,
         })?,
     };
-    status::show(pass, &Report::fine(Reason::DryRun, &message), Seen::Nothing)
+    status::show(pass, &Report::fine(ReportReason::DryRun, &message), Seen::Nothing)
 }
 
 fn foresee(pass: &Pass, intent: &Intent) -> Step<String> {

@@ -12,8 +12,9 @@ use super::{
 };
 use crate::{
     api::v1,
-    capi::{self, SERVING},
-    reconcile::{Action, Event, Outcome, Report, Status, Step},
+    capi::{self, SERVING, ServingCondition},
+    reconcile::{Action, Outcome, Step},
+    report::{Report, Status},
 };
 
 /// This many changes in a row are written at once. Each further one waits twice as long.
@@ -103,14 +104,11 @@ fn judge(pass: &Pass, available: &Report, seen: Seen) -> Step<Option<Report>> {
 }
 
 fn of_balancer(pass: &Pass, balancer: &v1::LoadBalancer) -> Report {
-    let serving = capi::serving(pass.subject, pass.cluster, balancer);
-    let status = match serving.is_serving {
-        Some(true) => Status::True,
-        Some(false) => Status::False,
-        None => Status::Unknown,
-    };
-    let is_warning = status == Status::False && !(serving.is_usual_at_first && is_coming_up(pass));
-    Report { status, event: Event { is_warning, ..Event::new(serving.reason, &serving.message) } }
+    let ServingCondition { mut report, is_usual_at_first } =
+        capi::serving(pass.subject, pass.cluster, balancer);
+    report.event.is_warning =
+        report.status == Status::False && !(is_usual_at_first && is_coming_up(pass));
+    report
 }
 
 fn is_coming_up(pass: &Pass) -> bool {

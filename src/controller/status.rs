@@ -8,7 +8,8 @@ use super::{decide::Pass, serving};
 use crate::{
     api::v1,
     capi::{AVAILABLE, FINALIZER, PLACEMENT, Placement, SERVING, Subject},
-    reconcile::{Action, Next, Outcome, Reason, Report, Status, Step},
+    reconcile::{Action, Next, Outcome, Step},
+    report::{Report, ReportReason, Status},
 };
 
 /// What this pass has seen of the object's Service.
@@ -128,7 +129,7 @@ fn status(
         );
     }
     let readiness = if ready {
-        Report::fine(Reason::Available, &message)
+        Report::fine(ReportReason::Available, &message)
     } else {
         Report { status: Status::False, ..report.clone() }
     };

@@ -9,8 +9,11 @@ use std::{
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::{Event, Next, Report, Status};
-use crate::api::{status::CallError, v1};
+use super::Next;
+use crate::{
+    api::{status::CallError, v1},
+    report::{Event, Report, Status},
+};
 
 /// A value that a decision needs, or the action that has to come first. `?` passes that up.
 pub type Step<T> = Result<T, Box<Action>>;

@@ -8,13 +8,13 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{
-    Action, Error, Event, Memory, Next, Outcome, Reason, Replies, Step, Store, health::Blocker,
-    watch::Watch,
+    Action, Error, Memory, Next, Outcome, Replies, Step, Store, health::Blocker, watch::Watch,
 };
 use crate::{
     api::{client::Client, status::CallError, v1},
     k8s::{Api, Kind, Meta, Mode, Record},
     model::{self, FindingReason},
+    report::{Event, ReportReason},
 };
 
 /// More actions than any pass needs.
@@ -172,7 +172,7 @@ impl Shell {
                         &objects.api,
                         objects.kind,
                         meta,
-                        &Event::warning(Reason::CannotWrite, &message),
+                        &Event::warning(ReportReason::CannotWrite, &message),
                     )
                     .await;
                 }
@@ -296,7 +296,7 @@ impl Shell {
                 "The load balancer had lost the address {}, and has it back.",
                 address.endpoint
             );
-            self.restored = Some(Box::new(Event::normal(Reason::AddressRestored, &message)));
+            self.restored = Some(Box::new(Event::normal(ReportReason::AddressRestored, &message)));
         }
     }
 }

@@ -21,9 +21,8 @@ use crate::{
     api::{status::CallError, v1},
     capi::FINALIZER,
     model::{self, AddressKind},
-    reconcile::{
-        Action, Event, Memory, Next, Outcome, Reason, Replies, Report, Step, hash, retry_after,
-    },
+    reconcile::{Action, Memory, Next, Outcome, Replies, Step, hash, retry_after},
+    report::{Event, Report, ReportReason},
 };
 
 const CONDITION: &str = "infralb.io/LoadBalancerAvailable";
@@ -191,14 +190,14 @@ impl Pass<'_> {
     fn serve(&mut self) -> Step<Outcome> {
         let Pass { service, around, replies, .. } = *self;
         if let Some(why) = mapping::unsupported(around.rules, service) {
-            return Ok(self.show(&Report::broken(Reason::Unsupported, &why), None, None));
+            return Ok(self.show(&Report::broken(ReportReason::Unsupported, &why), None, None));
         }
         if !around.is_admitted {
             let count = around.rules.max_services;
             let why = format!(
                 "This cluster has its {count} load balancers. Delete one, or ask the platform's operator for more."
             );
-            return Ok(self.show(&Report::broken(Reason::TooManyServices, &why), None, None));
+            return Ok(self.show(&Report::broken(ReportReason::TooManyServices, &why), None, None));
         }
         // If upstream's comes back, it is that of a load balancer in the tenant, such as k3s's.
         if !service.meta.has_finalizer(FINALIZER) {
@@ -232,7 +231,9 @@ impl Pass<'_> {
         if std::mem::replace(&mut self.state.held_back, held_back.as_ref().map(hash))
             != self.state.held_back
         {
-            outcome.events.extend(held_back.map(|words| Event::warning(Reason::HeldBack, &words)));
+            outcome
+                .events
+                .extend(held_back.map(|words| Event::warning(ReportReason::HeldBack, &words)));
         }
         Ok(outcome
             .within(retry_after(reply.retry_after))
@@ -249,7 +250,7 @@ impl Pass<'_> {
         };
         if replies.delete(request)?.outcome() == v1::DeleteOutcome::Deleting {
             let report = Report::broken(
-                Reason::FinalizerPending,
+                ReportReason::FinalizerPending,
                 "The platform is removing the load balancer.",
             );
             return Ok(self.show(&report, None, None));

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use crate::{
     model::text::quote,
-    reconcile::{Reason, Report},
+    report::{Report, ReportReason},
 };
 
 /// How often the same ingress is written before each further write waits.
@@ -92,7 +92,7 @@ fn report(writer: Option<&str>) -> Report {
     let message = format!(
         "Another load balancer in this cluster{who} keeps replacing this Service's address, so infralb is backing off. Turn that one off, or have the platform's operator run infralb with --only-class."
     );
-    Report::broken(Reason::Contested, &message)
+    Report::broken(ReportReason::Contested, &message)
 }
 
 #[cfg(test)]

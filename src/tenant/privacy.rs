@@ -7,7 +7,7 @@ use regex_lite::{Captures, Regex};
 use crate::{
     api::{status::CallError, v1},
     model::{FindingReason, Reason, name::DNS_LABEL},
-    reconcile::Report,
+    report::Report,
 };
 
 pub const CAUSE: &str = "the cause in the Events of this cluster's KubevirtCluster";

@@ -19,9 +19,9 @@ use crate::{
     },
     k8s::{Failure, Key, Secrets, Signals, Subscription},
     reconcile::{
-        Clusters, Context, Error, Event, Next, Objects, Progress, Reason, Shell, Store, Worker,
-        hash, record_event,
+        Clusters, Context, Error, Next, Objects, Progress, Shell, Store, Worker, hash, record_event,
     },
+    report::{Event, ReportReason},
 };
 
 const FINALIZER: &str = "infralb.io/tenant-services";
@@ -160,7 +160,7 @@ impl TenantWorker {
             if let Err(problem) = switch(&object.meta, key) {
                 let message =
                     format!("Nothing was changed, because of {key}: {problem}. Correct that.");
-                self.warn(object, Event::warning(Reason::InvalidOption, &message)).await;
+                self.warn(object, Event::warning(ReportReason::InvalidOption, &message)).await;
                 return Ok(Next::OnChange);
             }
         }
@@ -192,12 +192,12 @@ impl TenantWorker {
     /// Puts a warning on the KubevirtCluster unless the last pass did, and says whether it did.
     async fn warn(&mut self, object: &InfraCluster, event: Event) -> bool {
         // The words of a dead connection vary.
-        let id = if event.reason == <&str>::from(Reason::TenantUnreachable) {
+        let id = if event.reason == <&str>::from(ReportReason::TenantUnreachable) {
             hash(&event.reason)
         } else {
             hash(&event)
         };
-        let is_about_nodes = [Reason::NodeUninitialized, Reason::ProviderIDMismatch]
+        let is_about_nodes = [ReportReason::NodeUninitialized, ReportReason::ProviderIDMismatch]
             .into_iter()
             .any(|reason| event.reason == <&str>::from(reason));
         let is_new = self.warnings.this_pass.insert(id) && !self.warnings.last_pass.contains(&id);
@@ -213,5 +213,5 @@ fn unreachable(server: &str, failure: &Failure) -> Event {
     let message = format!(
         "The tenant cluster at {server} cannot be read ({failure}). Its load balancers stay as they are. This passes once its API server is up and accepts its kubeconfig Secret."
     );
-    Event::warning(Reason::TenantUnreachable, &message)
+    Event::warning(ReportReason::TenantUnreachable, &message)
 }

@@ -17,11 +17,10 @@ const ALERT_TESTS: &str = include_str!("../../deploy/alerts.test.yaml");
 const DASHBOARD: &str = include_str!("../../deploy/dashboard.json");
 const MANUAL: &str = include_str!("../../docs/monitoring.md");
 /// Where the reasons are declared, for those that no cluster of this test has.
-const REASONS: [&str; 4] = [
+const REASONS: [&str; 3] = [
     include_str!("../../src/model/error.rs"),
     include_str!("../../src/model/finding.rs"),
-    include_str!("../../src/reconcile/report.rs"),
-    include_str!("../../src/capi/serving.rs"),
+    include_str!("../../src/report.rs"),
 ];
 
 /// The objects at any depth that have `key`.

@@ -4,9 +4,10 @@ use serde::Serialize;
 
 use crate::{
     api::v1,
-    capi::{Subject, changes_beside_owner},
+    capi::Subject,
     cli::{fleet::Manager, output},
-    model::FindingReason,
+    model::{FindingReason, Reason},
+    report::changes_beside_owner,
 };
 
 /// Worst first.
@@ -78,7 +79,7 @@ impl Forecast {
             forecast.changes = changes;
         } else if let Some(endpoint) = subject.object.endpoint() {
             forecast.note(
-                "SERVICE_NOT_FOUND",
+                Reason::ServiceNotFound.into(),
                 format!("The cluster has the endpoint {endpoint}, but Service {service} does not exist. A new one may get another address. Check the template's namespace and the Secret."),
             );
         }

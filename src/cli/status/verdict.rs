@@ -7,14 +7,15 @@ use super::survey::Lookup;
 use crate::{
     api::v1,
     capi::{
-        self, AVAILABLE, Intent, MANAGED_BY, SERVING,
+        self, AVAILABLE, Intent, MANAGED_BY, SERVING, ServingCondition,
         options::{HAND_BACK, is_on},
     },
     cli::{
         fleet::{Manager, Member},
         output::{self, upper_snake_case},
     },
-    model::FindingReason,
+    model::{FindingReason, Reason},
+    report::{ReportReason, Status, sentences},
 };
 
 /// How long a controller has to act on a new or a deleted object before that is worth a look.
@@ -46,7 +47,7 @@ impl State {
     }
 
     fn of_finding(self, finding: &v1::Finding) -> Verdict {
-        self.because(&finding.reason, output::sentences(finding))
+        self.because(&finding.reason, sentences(finding))
     }
 }
 
@@ -106,14 +107,14 @@ fn judge(member: Member, seen: Option<&Lookup>, now: Timestamp) -> Verdict {
     if balancer.state() == v1::State::Absent {
         return refusal(member, State::Broken).unwrap_or_else(|| {
             let message = format!("Service {service} does not exist. Check that the cluster is not paused, and that its manager's controller runs.");
-            unless_new(State::Broken).because("SERVICE_NOT_FOUND", message)
+            unless_new(State::Broken).because(Reason::ServiceNotFound.into(), message)
         });
     }
     let is_users_own = subject.placement().is_some_and(|placement| placement.existing);
     if !is_users_own && balancer.owner().is_some_and(|owner| *owner != subject.owner()) {
         let owner = output::owner(balancer);
         let message = format!("Service {service} belongs to {owner}. Use another infra namespace.");
-        return State::Broken.because("NAME_TAKEN", message);
+        return State::Broken.because(Reason::NameTaken.into(), message);
     }
     let live = of_service(member, balancer, now);
     if live.state == State::Broken {
@@ -126,18 +127,18 @@ fn judge(member: Member, seen: Option<&Lookup>, now: Timestamp) -> Verdict {
 
 fn of_service(member: Member, balancer: &v1::LoadBalancer, now: Timestamp) -> Verdict {
     let Member { subject, cluster } = member;
-    let serving = capi::serving(subject, cluster, balancer);
+    let ServingCondition { report, is_usual_at_first } = capi::serving(subject, cluster, balancer);
     let is_reached = cluster.is_some_and(|cluster| cluster.facts.probe == Some(true));
-    let state = match serving.is_serving {
-        Some(true) => return with_warning(balancer),
-        Some(false) if serving.is_usual_at_first && capi::is_coming_up(subject, cluster, now) => {
+    let state = match report.status {
+        Status::True => return with_warning(balancer),
+        Status::False if is_usual_at_first && capi::is_coming_up(subject, cluster, now) => {
             State::Starting
         }
-        Some(false) => State::Broken,
-        None if is_reached => State::Warning,
-        None => State::Unknown,
+        Status::False => State::Broken,
+        Status::Unknown if is_reached => State::Warning,
+        Status::Unknown => State::Unknown,
     };
-    state.because(&serving.reason, serving.message)
+    state.because(&report.event.reason, report.event.message)
 }
 
 /// For a load balancer that works.
@@ -154,7 +155,7 @@ fn refusal(member: Member, state: State) -> Option<Verdict> {
     // A VirtinkCluster has no condition to say this in.
     if let Err(problems) = Intent::new(member.subject, member.control_plane_kind()) {
         let message = format!("Nothing is changed, because of {problems}. Correct that.");
-        return Some(state.because("INVALID_OPTION", message));
+        return Some(state.because(ReportReason::InvalidOption.into(), message));
     }
     let complaint = member.subject.object.complaint()?;
     // The reply has the findings in a newer state.
@@ -185,7 +186,9 @@ fn of_deletion(member: Member, waited: SignedDuration) -> Verdict {
     let complaint = if object.is_managed() { object.complaint() } else { None };
     match complaint {
         // Only a Service's finalizers pass by themselves.
-        Some(held) if waited >= PATIENCE || held.reason != "FinalizerPending" => {
+        Some(held)
+            if waited >= PATIENCE || held.reason.parse() != Ok(ReportReason::FinalizerPending) =>
+        {
             State::Blocked.because(&held.reason, held.message)
         }
         _ if waited >= PATIENCE => {

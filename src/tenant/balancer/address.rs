@@ -8,7 +8,8 @@ use super::Pass;
 use crate::{
     api::v1,
     model::FindingReason,
-    reconcile::{Event, Next, Outcome, Reason},
+    reconcile::{Next, Outcome},
+    report::{Event, ReportReason},
     tenant::mapping,
 };
 
@@ -25,7 +26,7 @@ impl Pass<'_> {
         let now = self.memory.now;
         let left = |since: Instant| (since + ADDRESS_PATIENCE).checked_duration_since(now);
         let give_up = |message: &str| Outcome {
-            events: vec![Event::warning(Reason::AddressChanged, message)],
+            events: vec![Event::warning(ReportReason::AddressChanged, message)],
             ..Next::After(Duration::ZERO).into()
         };
         if let Some(lost) = self.state.address.clone()

@@ -8,7 +8,8 @@ use super::{CONDITION, Pass};
 use crate::{
     api::v1,
     model::{FindingReason, text::quote},
-    reconcile::{Event, Next, Outcome, Reason, Report, Status, hash},
+    reconcile::{Next, Outcome, hash},
+    report::{Event, Report, ReportReason, Status},
     tenant::{
         backends::BackendScope,
         contest::{self, StatusWrite},
@@ -66,7 +67,7 @@ impl Pass<'_> {
             Some(left) if is_shown => Next::After(left).into(),
             Some(left) => {
                 let message = "The load balancer has its address, and waits for its backends.";
-                let event = Event::normal(Reason::Pending, message);
+                let event = Event::normal(ReportReason::Pending, message);
                 self.show(&Report { status: Status::False, event }, ingress, None)
                     .within(Some(left))
             }
@@ -86,7 +87,7 @@ impl Pass<'_> {
         };
         match &self.around.backends.scope {
             BackendScope::Hosts { ready, .. } if ready.is_empty() => problem(
-                Reason::NoBackends,
+                ReportReason::NoBackends,
                 "no node has a ready pod of this Service. Start one.",
                 None,
             ),
@@ -94,7 +95,7 @@ impl Pass<'_> {
                 if self.around.lacks_workers && !uses_control_plane =>
             {
                 let why = "this cluster has no worker node to send to. Add one, or use externalTrafficPolicy: Local.";
-                problem(Reason::NoWorkers, why, Some(why.into()))
+                problem(ReportReason::NoWorkers, why, Some(why.into()))
             }
             _ => {
                 let why = &format!(
@@ -103,7 +104,7 @@ impl Pass<'_> {
                 );
                 let finding = finding?;
                 problem(
-                    Reason::NoBackends,
+                    ReportReason::NoBackends,
                     why,
                     Some(format!("{} {}", finding.message, finding.remedy)),
                 )

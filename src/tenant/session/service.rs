@@ -8,7 +8,8 @@ use super::Serving;
 use crate::{
     capi::KUBEVIRT,
     k8s::{Key, Subscription},
-    reconcile::{Error, Next, Reason, Shell, Tally, Worker, record_event},
+    reconcile::{Error, Next, Shell, Tally, Worker, record_event},
+    report::ReportReason,
     telemetry::metrics::METRICS,
     tenant::{
         backends::Backends,
@@ -123,7 +124,7 @@ impl ServiceWorker {
 /// The reason is never read from the tenant's status, where a tenant could make up any number.
 fn tally(state: &State) -> Tally {
     let reason =
-        if state.reason.is_empty() { Reason::Pending.into() } else { state.reason.as_str() };
+        if state.reason.is_empty() { ReportReason::Pending.into() } else { state.reason.as_str() };
     Tally::new(&METRICS.tenant_services, &[("reason", reason.to_owned())])
 }
 

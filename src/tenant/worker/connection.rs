@@ -9,7 +9,8 @@ use crate::{
         kubeconfig::{Credentials, Fingerprint},
     },
     model::SecretRef,
-    reconcile::{Error, Event, Reason},
+    reconcile::Error,
+    report::{Event, ReportReason},
     tenant::session::TenantSession,
 };
 
@@ -43,7 +44,7 @@ pub async fn take(
         let message = format!(
             "Tenant Services wait for {name}, which Cluster API makes with the control plane."
         );
-        worker.warn(object, Event::warning(Reason::SecretNotFound, &message)).await;
+        worker.warn(object, Event::warning(ReportReason::SecretNotFound, &message)).await;
         return Ok(None);
     };
     let credentials = Credentials::read(&secret, "value").map_err(CallError::from)?;

@@ -11,7 +11,8 @@ use crate::{
         InfraCluster, TenantPlacement,
         options::{ABANDON, is_on},
     },
-    reconcile::{Error, Event, Next, Reason, retry_after},
+    reconcile::{Error, Next, retry_after},
+    report::{Event, ReportReason},
     tenant::{mapping::Tenant, unsettled::Unsettled},
 };
 
@@ -53,7 +54,7 @@ pub async fn finalize(
             "The load balancers of tenant Services may be left behind on the infra cluster: {}",
             cause.message
         );
-        worker.warn(object, Event::warning(Reason::Abandoned, &message)).await;
+        worker.warn(object, Event::warning(ReportReason::Abandoned, &message)).await;
     }
     let patch =
         json!({"metadata": {"finalizers": object.meta.finalizers_with(None, &[FINALIZER])}});

@@ -12,7 +12,8 @@ use crate::{
         options::{REPAIR_PROVIDER_ID, TENANT_SERVICES, is_on},
     },
     k8s::{Key, Mode},
-    reconcile::{Error, Event, Reason, record_event},
+    reconcile::{Error, record_event},
+    report::{Event, ReportReason},
     tenant::{identity, objects::KUBEVIRT_MACHINE, session::TenantSession},
 };
 
@@ -45,7 +46,11 @@ pub async fn check(
                 &written.map_err(|failure| Error::Write(KUBEVIRT_MACHINE.name, failure))?.object,
             );
         }
-        let reason = if repaired { Reason::ProviderIDRepaired } else { Reason::ProviderIDMismatch };
+        let reason = if repaired {
+            ReportReason::ProviderIDRepaired
+        } else {
+            ReportReason::ProviderIDMismatch
+        };
         let event = Event::warning(reason, &mismatch.message(repaired));
         if worker.warn(object, event.clone()).await {
             record_event(&context.api, mismatch.machine.kind, &mismatch.machine.meta, &event).await;
@@ -53,7 +58,7 @@ pub async fn check(
     }
     let (stuck, next) = identity::uninitialized(&nodes, rules.node_grace, Timestamp::now());
     if let Some(message) = stuck {
-        worker.warn(object, Event::warning(Reason::NodeUninitialized, &message)).await;
+        worker.warn(object, Event::warning(ReportReason::NodeUninitialized, &message)).await;
     }
     Ok(next)
 }

@@ -10,7 +10,8 @@ use crate::{
         options::{TENANT_SERVICES, is_on},
     },
     k8s::Key,
-    reconcile::{Error, Event, Reason, hash, retry_after},
+    reconcile::{Error, hash, retry_after},
+    report::{Event, ReportReason},
     tenant::{mapping::Tenant, placement, session::TenantSession, unsettled::Unsettled},
 };
 
@@ -86,7 +87,7 @@ pub async fn locate(
     }
     let message =
         format!("Tenant Services are now served beside the VMs, in {}.", described(&wanted));
-    worker.warn(object, Event::normal(Reason::Moved, &message)).await;
+    worker.warn(object, Event::normal(ReportReason::Moved, &message)).await;
     Ok(Located::At(wanted))
 }
 
@@ -103,5 +104,5 @@ fn misplaced(recorded: &TenantPlacement, wanted: &TenantPlacement) -> Event {
         described(recorded),
         described(wanted)
     );
-    Event::warning(Reason::BackendsInOtherNamespace, &message)
+    Event::warning(ReportReason::BackendsInOtherNamespace, &message)
 }

@@ -16,7 +16,8 @@ use crate::{
         options::{TENANT_SERVICES, is_on},
     },
     k8s::{Kind, Source},
-    reconcile::{Error, Event, Reason},
+    reconcile::Error,
+    report::{Event, ReportReason},
     tenant::{
         budget::MAX_BYTES,
         mapping::{Tenant, infra_name},
@@ -80,7 +81,7 @@ pub async fn keep_serving(
                     "The kubeconfig Secret now names a cluster, at {}, that has none of the Services of this tenant's load balancers, so nothing is made or deleted. Put the earlier kubeconfig back, or remove `tenant` from the annotation {TENANT_PLACEMENT} to have them deleted.",
                     session.api.server()
                 );
-                worker.warn(object, Event::warning(Reason::TenantChanged, &message)).await;
+                worker.warn(object, Event::warning(ReportReason::TenantChanged, &message)).await;
                 return Ok(None);
             }
             existing = Some(balancers);
@@ -133,7 +134,7 @@ async fn rest(
         "The tenant's LoadBalancer Services take over {} MiB, so its load balancers stay as they are. Have it delete some, or shorten their annotations.",
         MAX_BYTES >> 20
     );
-    worker.warn(object, Event::warning(Reason::TenantTooLarge, &message)).await;
+    worker.warn(object, Event::warning(ReportReason::TenantTooLarge, &message)).await;
     Some(left)
 }
 

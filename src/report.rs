@@ -1,10 +1,9 @@
-//! What a controller has to say about an object, as a condition or an Event.
+//! What infralb has to say about an object, as a condition or an Event. The CLI says the same.
 
 use k8s_openapi::jiff::{Timestamp, Unit};
 
 use crate::{
     api::{status::CallError, v1},
-    capi::changes_beside_owner,
     k8s::Condition,
     model::text::{camel_case, clip, plain},
 };
@@ -13,10 +12,14 @@ use crate::{
 const MAX_MESSAGE: usize = 4_096;
 
 /// The controllers' own reasons. The others are the API's, in CamelCase.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
-pub enum Reason {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::EnumString)]
+pub enum ReportReason {
     Available,
     Pending,
+    Serving,
+    EndpointUnreachable,
+    CannotInspect,
+    NotManaged,
     InvalidOption,
     WouldDisrupt,
     ServiceNotFound,
@@ -66,11 +69,11 @@ pub struct Event {
 }
 
 impl Event {
-    pub fn normal(reason: Reason, message: &str) -> Self {
+    pub fn normal(reason: ReportReason, message: &str) -> Self {
         Self::new(<&str>::from(reason).into(), message)
     }
 
-    pub fn warning(reason: Reason, message: &str) -> Self {
+    pub fn warning(reason: ReportReason, message: &str) -> Self {
         Self { is_warning: true, ..Self::normal(reason, message) }
     }
 
@@ -81,11 +84,9 @@ impl Event {
     /// `None` if there are none. The first gives the reason.
     pub fn of_findings(findings: &[v1::Finding]) -> Option<Self> {
         let reason = camel_case(&findings.first()?.reason);
-        let sentences = findings.iter().map(|finding| {
-            format!("{}. {}", finding.message.trim_end_matches('.'), finding.remedy)
-        });
+        let message = findings.iter().map(sentences).collect::<Vec<_>>().join(" ");
         let is_warning = findings.iter().any(|finding| finding.severity() != v1::Severity::Info);
-        Some(Self { is_warning, ..Self::new(reason, &sentences.collect::<Vec<_>>().join(" ")) })
+        Some(Self { is_warning, ..Self::new(reason, &message) })
     }
 
     /// What only the reply to the Ensure that wrote can tell.
@@ -97,19 +98,19 @@ impl Event {
             v1::EnsureOutcome::Adopted => {
                 let message =
                     format!("Took over the {service} in place{}.", describe_changes(reply));
-                events.push(Self::normal(Reason::TakenOver, &message));
+                events.push(Self::normal(ReportReason::TakenOver, &message));
             }
             v1::EnsureOutcome::Created if balancer.published_address.is_some() => {
                 let message = format!(
                     "The {service} was gone. It was made again, and asks for its published address."
                 );
-                events.push(Self::warning(Reason::Remade, &message));
+                events.push(Self::warning(ReportReason::Remade, &message));
             }
             _ => {}
         }
         for warning in &reply.warnings {
             let message = format!("The {service} was written with a warning: {warning}");
-            events.push(Self::warning(Reason::InfraWarning, &message));
+            events.push(Self::warning(ReportReason::InfraWarning, &message));
         }
         events
     }
@@ -131,11 +132,11 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn fine(reason: Reason, message: &str) -> Self {
+    pub fn fine(reason: ReportReason, message: &str) -> Self {
         Self { status: Status::True, event: Event::normal(reason, message) }
     }
 
-    pub fn broken(reason: Reason, message: &str) -> Self {
+    pub fn broken(reason: ReportReason, message: &str) -> Self {
         Self { status: Status::False, event: Event::warning(reason, message) }
     }
 
@@ -148,10 +149,11 @@ impl Report {
     pub fn of_balancer(balancer: &v1::LoadBalancer) -> Self {
         let service = balancer.place();
         let mut report = match balancer.endpoint.as_ref().and_then(v1::Endpoint::to_model) {
-            Some(endpoint) => {
-                Self::fine(Reason::Available, &format!("{service} has the address {endpoint}."))
-            }
-            None => Self::broken(Reason::Pending, &format!("{service} has no address.")),
+            Some(endpoint) => Self::fine(
+                ReportReason::Available,
+                &format!("{service} has the address {endpoint}."),
+            ),
+            None => Self::broken(ReportReason::Pending, &format!("{service} has no address.")),
         };
         let mut findings = balancer.findings.clone();
         findings.retain(|finding| finding.stage() != v1::Stage::Backends);
@@ -203,6 +205,19 @@ impl Report {
         }
         true
     }
+}
+
+/// The cause, and then the remedy.
+pub fn sentences(finding: &v1::Finding) -> String {
+    format!("{}. {}", finding.message.trim_end_matches('.'), finding.remedy)
+}
+
+/// The fields that an Ensure changed, without the marks of ownership.
+pub fn changes_beside_owner(reply: &v1::EnsureLoadBalancerResponse) -> Vec<&str> {
+    let is_mark = |field: &str| {
+        field.contains("[infralb.io/") || field.contains("[app.kubernetes.io/managed-by]")
+    };
+    reply.changed_fields.iter().map(String::as_str).filter(|field| !is_mark(field)).collect()
 }
 
 /// What changed beside the marks of ownership, as the end of a sentence.
