@@ -46,9 +46,8 @@ pub struct ClusterRegistry {
     clusters: RwLock<HashMap<Fingerprint, Weak<Cluster>>>,
     /// By [`Api::endpoint_hash`], so that many tokens for one cluster cost one read.
     landmarks: Mutex<HashMap<String, Arc<Landmark>>>,
-    /// The load balancers whose EndpointSlices a task keeps, and whether an Ensure has asked for
-    /// that since the task last looked.
-    pub(super) followed: Mutex<HashMap<Target, bool>>,
+    /// The load balancers whose EndpointSlices a task keeps.
+    pub(super) followed: Mutex<HashMap<Target, Following>>,
 }
 
 /// What a Secret gave when it was last read.
@@ -56,6 +55,13 @@ struct CachedSecret {
     version: ResourceVersion,
     access: Result<Destination>,
     used: AtomicBool,
+}
+
+#[derive(PartialEq)]
+pub(super) enum Following {
+    /// An Ensure has asked for it since the task last looked, so the task must not end.
+    Asked,
+    Looked,
 }
 
 /// What a Secret leads to.

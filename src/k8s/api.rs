@@ -229,7 +229,8 @@ impl Api {
         &self,
         work: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
-        let (started, answered) = (Instant::now(), self.0.answered.load(Relaxed));
+        let started = Instant::now();
+        let answered = self.0.answered.load(Relaxed);
         let queued = async {
             let _own = self.0.permits.acquire().await;
             let shared = self.0.transport.permits().acquire().await;

@@ -27,6 +27,7 @@ use crate::{
         contest::{Write, slices_key},
         namespace::Object,
         observed::{Slice, VMI, Vmi},
+        registry::Following,
         service::{RETIRING_SLICES, Service},
         slices::{SliceWrite, is_ours, loses_backends, steps},
     },
@@ -41,7 +42,7 @@ const SECRET_PATIENCE: Duration = Duration::from_hours(1);
 
 pub async fn start(session: &Session, target: &Target, service: &Service) -> Result<()> {
     let target = Target { namespace: Some(service.meta.namespace.clone()), ..target.clone() };
-    if session.registry.followed.lock().insert(target.clone(), true).is_none() {
+    if session.registry.followed.lock().insert(target.clone(), Following::Asked).is_none() {
         tokio::spawn(follow(session.clone(), target));
     }
     sync(&session.cluster, service).await.map(drop)
@@ -78,7 +79,7 @@ async fn follow(mut session: Session, target: Target) {
     let mut last_success = Instant::now();
     let mut failing = false;
     loop {
-        registry.followed.lock().insert(target.clone(), false);
+        registry.followed.lock().insert(target.clone(), Following::Looked);
         let opened = registry.open(Some(&target.owner.namespace), target.secret.as_ref()).await;
         let credentials = match opened {
             Ok(opened) => {
@@ -122,7 +123,7 @@ async fn follow(mut session: Session, target: Target) {
             }
             Ok(None) | Err(_) => {
                 let mut followed = registry.followed.lock();
-                if followed.get(&target) != Some(&true) {
+                if followed.get(&target) != Some(&Following::Asked) {
                     followed.remove(&target);
                     return;
                 }
