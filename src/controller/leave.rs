@@ -89,9 +89,8 @@ pub fn finalize(pass: &mut Pass) -> Step<Outcome> {
         && left.owner().is_none()
     {
         let message = format!(
-            "The Service {}/{} stays on the infra cluster, because infralb could not take it over. Delete it if nothing else uses it.",
-            left.namespace(),
-            left.service_name
+            "The {} stays on the infra cluster, because infralb could not take it over. Delete it if nothing else uses it.",
+            left.place()
         );
         return release_object(subject, Some(Event::warning(ReportReason::Abandoned, &message)));
     }
