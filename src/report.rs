@@ -11,7 +11,7 @@ use crate::{
 /// Every release of the CRDs accepts this much.
 const MAX_MESSAGE: usize = 4_096;
 
-/// The controllers' own reasons. The others are the API's, in CamelCase.
+/// The reasons that the controllers and the CLI give themselves. The others are the API's, in CamelCase.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::EnumString)]
 pub enum ReportReason {
     Available,

@@ -14,7 +14,10 @@ use crate::{
         output::{self, BAD, GOOD},
         report::{self, RowCause},
     },
-    model::text::{plain, some_of},
+    model::{
+        Reason,
+        text::{plain, some_of},
+    },
 };
 
 #[derive(Serialize)]
@@ -74,7 +77,7 @@ impl CheckOutput {
             // A dry run tries one verb, and the load balancer's life needs the others too.
             if row.worst_need() == Some(Need::Required) && row.forecast.outcome > Outcome::Unknown {
                 let message = "The credentials lack a permission that is required.";
-                row.forecast = Outcome::Refused.because("INFRA_FORBIDDEN", message);
+                row.forecast = Outcome::Refused.because(Reason::InfraForbidden.into(), message);
             }
         }
         rows.sort_by_cached_key(|row| {

@@ -86,7 +86,8 @@ impl Chain {
                 } else {
                     &error.message
                 };
-                chain.at(Stage::Credentials).note(Mark::Warning, "CANNOT_INSPECT", message, "");
+                let reason = FindingReason::CannotInspect.into();
+                chain.at(Stage::Credentials).note(Mark::Warning, reason, message, "");
             }
             (Err(_), Err(_)) => {}
             (Ok(access), _) => chain.add_access(source, access),
