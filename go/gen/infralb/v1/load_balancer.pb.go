@@ -22,6 +22,58 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// What happens to the address that a load balancer has.
+type AddressPolicy int32
+
+const (
+	AddressPolicy_ADDRESS_POLICY_UNSPECIFIED AddressPolicy = 0
+	// An edit that would drop it is refused, and a lost one is asked for until it is back.
+	AddressPolicy_ADDRESS_POLICY_KEEP AddressPolicy = 1
+	// The caller's own edit may move it. A lost one is asked for, and given up if it cannot be had.
+	AddressPolicy_ADDRESS_POLICY_PREFER AddressPolicy = 2
+)
+
+// Enum value maps for AddressPolicy.
+var (
+	AddressPolicy_name = map[int32]string{
+		0: "ADDRESS_POLICY_UNSPECIFIED",
+		1: "ADDRESS_POLICY_KEEP",
+		2: "ADDRESS_POLICY_PREFER",
+	}
+	AddressPolicy_value = map[string]int32{
+		"ADDRESS_POLICY_UNSPECIFIED": 0,
+		"ADDRESS_POLICY_KEEP":        1,
+		"ADDRESS_POLICY_PREFER":      2,
+	}
+)
+
+func (x AddressPolicy) Enum() *AddressPolicy {
+	p := new(AddressPolicy)
+	*p = x
+	return p
+}
+
+func (x AddressPolicy) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (AddressPolicy) Descriptor() protoreflect.EnumDescriptor {
+	return file_infralb_v1_load_balancer_proto_enumTypes[0].Descriptor()
+}
+
+func (AddressPolicy) Type() protoreflect.EnumType {
+	return &file_infralb_v1_load_balancer_proto_enumTypes[0]
+}
+
+func (x AddressPolicy) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use AddressPolicy.Descriptor instead.
+func (AddressPolicy) EnumDescriptor() ([]byte, []int) {
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{0}
+}
+
 // How the Service is exposed.
 type ServiceType int32
 
@@ -59,11 +111,11 @@ func (x ServiceType) String() string {
 }
 
 func (ServiceType) Descriptor() protoreflect.EnumDescriptor {
-	return file_infralb_v1_load_balancer_proto_enumTypes[0].Descriptor()
+	return file_infralb_v1_load_balancer_proto_enumTypes[1].Descriptor()
 }
 
 func (ServiceType) Type() protoreflect.EnumType {
-	return &file_infralb_v1_load_balancer_proto_enumTypes[0]
+	return &file_infralb_v1_load_balancer_proto_enumTypes[1]
 }
 
 func (x ServiceType) Number() protoreflect.EnumNumber {
@@ -72,7 +124,7 @@ func (x ServiceType) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use ServiceType.Descriptor instead.
 func (ServiceType) EnumDescriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{0}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{1}
 }
 
 // A port's transport protocol.
@@ -112,11 +164,11 @@ func (x Protocol) String() string {
 }
 
 func (Protocol) Descriptor() protoreflect.EnumDescriptor {
-	return file_infralb_v1_load_balancer_proto_enumTypes[1].Descriptor()
+	return file_infralb_v1_load_balancer_proto_enumTypes[2].Descriptor()
 }
 
 func (Protocol) Type() protoreflect.EnumType {
-	return &file_infralb_v1_load_balancer_proto_enumTypes[1]
+	return &file_infralb_v1_load_balancer_proto_enumTypes[2]
 }
 
 func (x Protocol) Number() protoreflect.EnumNumber {
@@ -125,7 +177,7 @@ func (x Protocol) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Protocol.Descriptor instead.
 func (Protocol) EnumDescriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{1}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{2}
 }
 
 // Which infra nodes forward outside traffic.
@@ -162,11 +214,11 @@ func (x TrafficPolicy) String() string {
 }
 
 func (TrafficPolicy) Descriptor() protoreflect.EnumDescriptor {
-	return file_infralb_v1_load_balancer_proto_enumTypes[2].Descriptor()
+	return file_infralb_v1_load_balancer_proto_enumTypes[3].Descriptor()
 }
 
 func (TrafficPolicy) Type() protoreflect.EnumType {
-	return &file_infralb_v1_load_balancer_proto_enumTypes[2]
+	return &file_infralb_v1_load_balancer_proto_enumTypes[3]
 }
 
 func (x TrafficPolicy) Number() protoreflect.EnumNumber {
@@ -175,7 +227,7 @@ func (x TrafficPolicy) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use TrafficPolicy.Descriptor instead.
 func (TrafficPolicy) EnumDescriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{2}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{3}
 }
 
 // An address family.
@@ -212,11 +264,11 @@ func (x IpFamily) String() string {
 }
 
 func (IpFamily) Descriptor() protoreflect.EnumDescriptor {
-	return file_infralb_v1_load_balancer_proto_enumTypes[3].Descriptor()
+	return file_infralb_v1_load_balancer_proto_enumTypes[4].Descriptor()
 }
 
 func (IpFamily) Type() protoreflect.EnumType {
-	return &file_infralb_v1_load_balancer_proto_enumTypes[3]
+	return &file_infralb_v1_load_balancer_proto_enumTypes[4]
 }
 
 func (x IpFamily) Number() protoreflect.EnumNumber {
@@ -225,7 +277,7 @@ func (x IpFamily) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use IpFamily.Descriptor instead.
 func (IpFamily) EnumDescriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{3}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{4}
 }
 
 // Whether a Service has one address family or both.
@@ -266,11 +318,11 @@ func (x IpFamilyPolicy) String() string {
 }
 
 func (IpFamilyPolicy) Descriptor() protoreflect.EnumDescriptor {
-	return file_infralb_v1_load_balancer_proto_enumTypes[4].Descriptor()
+	return file_infralb_v1_load_balancer_proto_enumTypes[5].Descriptor()
 }
 
 func (IpFamilyPolicy) Type() protoreflect.EnumType {
-	return &file_infralb_v1_load_balancer_proto_enumTypes[4]
+	return &file_infralb_v1_load_balancer_proto_enumTypes[5]
 }
 
 func (x IpFamilyPolicy) Number() protoreflect.EnumNumber {
@@ -279,7 +331,7 @@ func (x IpFamilyPolicy) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use IpFamilyPolicy.Descriptor instead.
 func (IpFamilyPolicy) EnumDescriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{4}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{5}
 }
 
 // Where a load balancer is in its life.
@@ -290,7 +342,7 @@ const (
 	State_STATE_PENDING     State = 1
 	State_STATE_READY       State = 2
 	State_STATE_DELETING    State = 3
-	// Only in a watch, in a dry run, or with `allow_absent` or `only_existing`.
+	// Only in a watch, in a dry run, or with `allow_absent` or a placement.
 	State_STATE_ABSENT State = 4
 )
 
@@ -323,11 +375,11 @@ func (x State) String() string {
 }
 
 func (State) Descriptor() protoreflect.EnumDescriptor {
-	return file_infralb_v1_load_balancer_proto_enumTypes[5].Descriptor()
+	return file_infralb_v1_load_balancer_proto_enumTypes[6].Descriptor()
 }
 
 func (State) Type() protoreflect.EnumType {
-	return &file_infralb_v1_load_balancer_proto_enumTypes[5]
+	return &file_infralb_v1_load_balancer_proto_enumTypes[6]
 }
 
 func (x State) Number() protoreflect.EnumNumber {
@@ -336,7 +388,7 @@ func (x State) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use State.Descriptor instead.
 func (State) EnumDescriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{5}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{6}
 }
 
 // Where an address comes from.
@@ -382,11 +434,11 @@ func (x AddressKind) String() string {
 }
 
 func (AddressKind) Descriptor() protoreflect.EnumDescriptor {
-	return file_infralb_v1_load_balancer_proto_enumTypes[6].Descriptor()
+	return file_infralb_v1_load_balancer_proto_enumTypes[7].Descriptor()
 }
 
 func (AddressKind) Type() protoreflect.EnumType {
-	return &file_infralb_v1_load_balancer_proto_enumTypes[6]
+	return &file_infralb_v1_load_balancer_proto_enumTypes[7]
 }
 
 func (x AddressKind) Number() protoreflect.EnumNumber {
@@ -395,7 +447,7 @@ func (x AddressKind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use AddressKind.Descriptor instead.
 func (AddressKind) EnumDescriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{6}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{7}
 }
 
 // How bad a finding is.
@@ -438,11 +490,11 @@ func (x Severity) String() string {
 }
 
 func (Severity) Descriptor() protoreflect.EnumDescriptor {
-	return file_infralb_v1_load_balancer_proto_enumTypes[7].Descriptor()
+	return file_infralb_v1_load_balancer_proto_enumTypes[8].Descriptor()
 }
 
 func (Severity) Type() protoreflect.EnumType {
-	return &file_infralb_v1_load_balancer_proto_enumTypes[7]
+	return &file_infralb_v1_load_balancer_proto_enumTypes[8]
 }
 
 func (x Severity) Number() protoreflect.EnumNumber {
@@ -451,7 +503,7 @@ func (x Severity) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Severity.Descriptor instead.
 func (Severity) EnumDescriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{7}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{8}
 }
 
 // The links of the chain from credentials to backends, in order.
@@ -501,11 +553,11 @@ func (x Stage) String() string {
 }
 
 func (Stage) Descriptor() protoreflect.EnumDescriptor {
-	return file_infralb_v1_load_balancer_proto_enumTypes[8].Descriptor()
+	return file_infralb_v1_load_balancer_proto_enumTypes[9].Descriptor()
 }
 
 func (Stage) Type() protoreflect.EnumType {
-	return &file_infralb_v1_load_balancer_proto_enumTypes[8]
+	return &file_infralb_v1_load_balancer_proto_enumTypes[9]
 }
 
 func (x Stage) Number() protoreflect.EnumNumber {
@@ -514,7 +566,7 @@ func (x Stage) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Stage.Descriptor instead.
 func (Stage) EnumDescriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{8}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{9}
 }
 
 // What EnsureLoadBalancer did.
@@ -526,6 +578,9 @@ const (
 	EnsureOutcome_ENSURE_OUTCOME_UPDATED     EnsureOutcome = 2
 	EnsureOutcome_ENSURE_OUTCOME_UNCHANGED   EnsureOutcome = 3
 	EnsureOutcome_ENSURE_OUTCOME_ADOPTED     EnsureOutcome = 4
+	// Nothing yet, and the reply has no endpoint. Store the placement and call again, after
+	// `retry_after` if that is set.
+	EnsureOutcome_ENSURE_OUTCOME_DEFERRED EnsureOutcome = 5
 )
 
 // Enum value maps for EnsureOutcome.
@@ -536,6 +591,7 @@ var (
 		2: "ENSURE_OUTCOME_UPDATED",
 		3: "ENSURE_OUTCOME_UNCHANGED",
 		4: "ENSURE_OUTCOME_ADOPTED",
+		5: "ENSURE_OUTCOME_DEFERRED",
 	}
 	EnsureOutcome_value = map[string]int32{
 		"ENSURE_OUTCOME_UNSPECIFIED": 0,
@@ -543,6 +599,7 @@ var (
 		"ENSURE_OUTCOME_UPDATED":     2,
 		"ENSURE_OUTCOME_UNCHANGED":   3,
 		"ENSURE_OUTCOME_ADOPTED":     4,
+		"ENSURE_OUTCOME_DEFERRED":    5,
 	}
 )
 
@@ -557,11 +614,11 @@ func (x EnsureOutcome) String() string {
 }
 
 func (EnsureOutcome) Descriptor() protoreflect.EnumDescriptor {
-	return file_infralb_v1_load_balancer_proto_enumTypes[9].Descriptor()
+	return file_infralb_v1_load_balancer_proto_enumTypes[10].Descriptor()
 }
 
 func (EnsureOutcome) Type() protoreflect.EnumType {
-	return &file_infralb_v1_load_balancer_proto_enumTypes[9]
+	return &file_infralb_v1_load_balancer_proto_enumTypes[10]
 }
 
 func (x EnsureOutcome) Number() protoreflect.EnumNumber {
@@ -570,7 +627,7 @@ func (x EnsureOutcome) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use EnsureOutcome.Descriptor instead.
 func (EnsureOutcome) EnumDescriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{9}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{10}
 }
 
 // What DeleteLoadBalancer did.
@@ -616,11 +673,11 @@ func (x DeleteOutcome) String() string {
 }
 
 func (DeleteOutcome) Descriptor() protoreflect.EnumDescriptor {
-	return file_infralb_v1_load_balancer_proto_enumTypes[10].Descriptor()
+	return file_infralb_v1_load_balancer_proto_enumTypes[11].Descriptor()
 }
 
 func (DeleteOutcome) Type() protoreflect.EnumType {
-	return &file_infralb_v1_load_balancer_proto_enumTypes[10]
+	return &file_infralb_v1_load_balancer_proto_enumTypes[11]
 }
 
 func (x DeleteOutcome) Number() protoreflect.EnumNumber {
@@ -629,7 +686,7 @@ func (x DeleteOutcome) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use DeleteOutcome.Descriptor instead.
 func (DeleteOutcome) EnumDescriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{10}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{11}
 }
 
 // Names one load balancer.
@@ -871,10 +928,24 @@ type LoadBalancerSpec struct {
 	// TLSRoute for each port, and is READY once the Gateway has accepted them all. Its host is
 	// `advertise_host`, else the one in use, else PREFIX.OWNER'S-NAMESPACE under the listener's wildcard.
 	Gateway string `protobuf:"bytes,17,opt,name=gateway,proto3" json:"gateway,omitempty"`
-	// With `gateway`: that prefix, such as a Cluster's name. Default: the load balancer's name.
+	// With `gateway`: that prefix, such as a Cluster's name. Default: the load balancer's name, or
+	// the owner's with `gateway_hostnames`.
 	GatewayHostPrefix string `protobuf:"bytes,18,opt,name=gateway_host_prefix,json=gatewayHostPrefix,proto3" json:"gateway_host_prefix,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// Whether the address may move. Default: KEEP.
+	AddressPolicy AddressPolicy `protobuf:"varint,19,opt,name=address_policy,json=addressPolicy,proto3,enum=infralb.v1.AddressPolicy" json:"address_policy,omitempty"`
+	// With PREFER: a short digest of what the caller's own user asks of the address. An edit moves the
+	// address only if this has changed too, so that a caller's new settings move none. Empty: any edit does.
+	Revision string `protobuf:"bytes,20,opt,name=revision,proto3" json:"revision,omitempty"`
+	// Keys of annotations that may change although a load balancer implementation reads them, and
+	// infralb does not know them to be harmless. It opens none that is known to move the address.
+	AllowedEdits []string `protobuf:"bytes,21,rep,name=allowed_edits,json=allowedEdits,proto3" json:"allowed_edits,omitempty"`
+	// With `gateway`: up to 100 names for web traffic, in place of the one host. Each port gets an
+	// HTTPRoute or a TLSRoute, as its listener needs. An entry without a dot, such as `shop` or `*`, is
+	// under the owner's domain, PREFIX.OWNER'S-NAMESPACE under the listener's wildcard. Any other must
+	// lie under that too, or match `hostnames` in the owner's rule.
+	GatewayHostnames []string `protobuf:"bytes,22,rep,name=gateway_hostnames,json=gatewayHostnames,proto3" json:"gateway_hostnames,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *LoadBalancerSpec) Reset() {
@@ -1033,6 +1104,34 @@ func (x *LoadBalancerSpec) GetGatewayHostPrefix() string {
 	return ""
 }
 
+func (x *LoadBalancerSpec) GetAddressPolicy() AddressPolicy {
+	if x != nil {
+		return x.AddressPolicy
+	}
+	return AddressPolicy_ADDRESS_POLICY_UNSPECIFIED
+}
+
+func (x *LoadBalancerSpec) GetRevision() string {
+	if x != nil {
+		return x.Revision
+	}
+	return ""
+}
+
+func (x *LoadBalancerSpec) GetAllowedEdits() []string {
+	if x != nil {
+		return x.AllowedEdits
+	}
+	return nil
+}
+
+func (x *LoadBalancerSpec) GetGatewayHostnames() []string {
+	if x != nil {
+		return x.GatewayHostnames
+	}
+	return nil
+}
+
 // The VMs behind a Service, among those in its namespace that match the selector.
 type VmBackends struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1045,7 +1144,10 @@ type VmBackends struct {
 	// Names of further VMIs whose pods are terminating and still serve. They are listed as such.
 	Terminating []string `protobuf:"bytes,4,rep,name=terminating,proto3" json:"terminating,omitempty"`
 	// Names of chosen VMIs that get traffic only while no other can take it.
-	LastResort    []string `protobuf:"bytes,5,rep,name=last_resort,json=lastResort,proto3" json:"last_resort,omitempty"`
+	LastResort []string `protobuf:"bytes,5,rep,name=last_resort,json=lastResort,proto3" json:"last_resort,omitempty"`
+	// Load balancers with the same group are always given the same `names`. With the traffic policy
+	// LOCAL, only those may share an address.
+	Group         string `protobuf:"bytes,6,opt,name=group,proto3" json:"group,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1113,6 +1215,13 @@ func (x *VmBackends) GetLastResort() []string {
 		return x.LastResort
 	}
 	return nil
+}
+
+func (x *VmBackends) GetGroup() string {
+	if x != nil {
+		return x.Group
+	}
+	return ""
 }
 
 // One port of the Service.
@@ -1237,24 +1346,29 @@ type LoadBalancer struct {
 	Type ServiceType `protobuf:"varint,8,opt,name=type,proto3,enum=infralb.v1.ServiceType" json:"type,omitempty"`
 	// Set only with `explain` or `backends`, where the EndpointSlices could be read.
 	Backends *BackendCount `protobuf:"bytes,9,opt,name=backends,proto3" json:"backends,omitempty"`
-	// Names this state, for `not_older_than` and `seen_version`. Opaque: compare it only for equality.
+	// Names this state, for `not_older_than`. Opaque: compare it only for equality.
 	Version string `protobuf:"bytes,10,opt,name=version,proto3" json:"version,omitempty"`
-	// The address that clients depend on: the request's `published_address`, else the match
-	// for its `endpoint_in_use`, else the one stored on the Service.
+	// The address that clients depend on, and that infralb keeps.
 	PublishedAddress *Address `protobuf:"bytes,11,opt,name=published_address,json=publishedAddress,proto3" json:"published_address,omitempty"`
-	// Names the infra cluster that the Service is on. Opaque: store it and send it from then on.
-	// Set by Ensure and Get, where the Service exists.
+	// Names the infra cluster. Opaque: compare it only for equality. Set only by Ensure and Get.
 	InfraId string `protobuf:"bytes,12,opt,name=infra_id,json=infraId,proto3" json:"infra_id,omitempty"`
 	// The CIDRs that may connect. Empty: all.
 	SourceRanges []string `protobuf:"bytes,13,rep,name=source_ranges,json=sourceRanges,proto3" json:"source_ranges,omitempty"`
 	// What the load balancer implementation has written into the Service's status, in its order.
+	// Once READY behind a gateway with `gateway_hostnames`: the Gateway's hostnames, else its IPs as `Proxy`.
 	Ingresses []*Ingress `protobuf:"bytes,14,rep,name=ingresses,proto3" json:"ingresses,omitempty"`
 	// Set only by List: the Service's labels under `cluster.x-k8s.io/`, which say whose it is.
 	ClusterLabels map[string]string `protobuf:"bytes,15,rep,name=cluster_labels,json=clusterLabels,proto3" json:"cluster_labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The Gateway that it has routes on, as NAMESPACE/NAME. Empty: none.
-	Gateway       string `protobuf:"bytes,16,opt,name=gateway,proto3" json:"gateway,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Gateway string `protobuf:"bytes,16,opt,name=gateway,proto3" json:"gateway,omitempty"`
+	// What the caller is to store, and to send from then on. Opaque. Set where the request had the field.
+	Placement string `protobuf:"bytes,17,opt,name=placement,proto3" json:"placement,omitempty"`
+	// Whether the Service is another management cluster's.
+	ManagedElsewhere bool `protobuf:"varint,18,opt,name=managed_elsewhere,json=managedElsewhere,proto3" json:"managed_elsewhere,omitempty"`
+	// The spec's `gateway_hostnames` that it has routes for, in full.
+	GatewayHostnames []string `protobuf:"bytes,19,rep,name=gateway_hostnames,json=gatewayHostnames,proto3" json:"gateway_hostnames,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *LoadBalancer) Reset() {
@@ -1397,6 +1511,27 @@ func (x *LoadBalancer) GetGateway() string {
 		return x.Gateway
 	}
 	return ""
+}
+
+func (x *LoadBalancer) GetPlacement() string {
+	if x != nil {
+		return x.Placement
+	}
+	return ""
+}
+
+func (x *LoadBalancer) GetManagedElsewhere() bool {
+	if x != nil {
+		return x.ManagedElsewhere
+	}
+	return false
+}
+
+func (x *LoadBalancer) GetGatewayHostnames() []string {
+	if x != nil {
+		return x.GatewayHostnames
+	}
+	return nil
 }
 
 // One entry of a Service's status.loadBalancer.ingress.
@@ -1797,31 +1932,43 @@ type EnsureLoadBalancerRequest struct {
 	Adopt bool `protobuf:"varint,4,opt,name=adopt,proto3" json:"adopt,omitempty"`
 	// Has the infra cluster check the change, and stores nothing.
 	DryRun bool `protobuf:"varint,5,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
-	// An address from an earlier reply that clients depend on. Stored on the Service.
-	// A change that would drop it is refused. A Service that has lost it gets a finding
-	// and asks for it again. So does one that has to be made again, unless the spec
-	// names another.
+	// Refused: `placement` has replaced it.
+	//
+	// Deprecated: Marked as deprecated in infralb/v1/load_balancer.proto.
 	PublishedAddress *Address `protobuf:"bytes,6,opt,name=published_address,json=publishedAddress,proto3" json:"published_address,omitempty"`
 	// With `adopt`, takes over only a Service that matches.
 	AdoptIf *ServiceMatch `protobuf:"bytes,7,opt,name=adopt_if,json=adoptIf,proto3" json:"adopt_if,omitempty"`
-	// The host and port that clients connect to, for a caller that does not know which of the
-	// Service's addresses that is. The one that matches counts as `published_address`. If none
+	// The host and port that clients connect to, for a caller that has given them out already.
+	// The Service's address that matches is the published one. If none
 	// does, as with a user's own DNS name, a change that would drop an ingress is refused.
 	EndpointInUse *Endpoint `protobuf:"bytes,8,opt,name=endpoint_in_use,json=endpointInUse,proto3" json:"endpoint_in_use,omitempty"`
-	// From an earlier reply. If the Service is missing and the Secret now names another
-	// infra cluster, the call fails with INFRA_CHANGED.
-	InfraId string `protobuf:"bytes,9,opt,name=infra_id,json=infraId,proto3" json:"infra_id,omitempty"`
-	// Creates the Service only with a `create_token` that is still valid. Otherwise a missing
-	// Service gives the state ABSENT, the outcome UNCHANGED and a new token.
+	// The oldest server that may carry the request out, such as `v0.2`. A server before 0.2 would
+	// ignore the placement. It refuses this field, whose number it knows as `infra_id`.
+	MinServerVersion string `protobuf:"bytes,9,opt,name=min_server_version,json=minServerVersion,proto3" json:"min_server_version,omitempty"`
+	// Refused: `placement` has replaced it.
+	//
+	// Deprecated: Marked as deprecated in infralb/v1/load_balancer.proto.
 	OnlyExisting bool `protobuf:"varint,10,opt,name=only_existing,json=onlyExisting,proto3" json:"only_existing,omitempty"`
-	// With `only_existing`: a token from an earlier reply, which is valid for some seconds.
-	// Store it on the owner before this call, for Delete's `settle_token`.
+	// Refused: `placement` has replaced it.
+	//
+	// Deprecated: Marked as deprecated in infralb/v1/load_balancer.proto.
 	CreateToken string `protobuf:"bytes,11,opt,name=create_token,json=createToken,proto3" json:"create_token,omitempty"`
 	// Versions that the caller has seen, at most four: usually that of its last reply and that
 	// of its last watch message. The reply is no older than any of them, on any replica.
 	NotOlderThan []string `protobuf:"bytes,12,rep,name=not_older_than,json=notOlderThan,proto3" json:"not_older_than,omitempty"`
 	// Also counts the backends, and gives the findings about them, from a watch.
-	Backends      bool `protobuf:"varint,13,opt,name=backends,proto3" json:"backends,omitempty"`
+	Backends bool `protobuf:"varint,13,opt,name=backends,proto3" json:"backends,omitempty"`
+	// The placement that the caller has stored, with its finalizer. Present and empty: it has none
+	// yet, and nothing is made until it sends one back. One that was issued for another owner counts
+	// as empty. Once the Service exists, the placement says where, whatever the ref says.
+	Placement *string `protobuf:"bytes,14,opt,name=placement,proto3,oneof" json:"placement,omitempty"`
+	// For an owner with many load balancers and one place to store things: a placement for them all,
+	// which is stored in the same way. `placement` may then be kept in memory only. With
+	// ADDRESS_POLICY_PREFER, a new load balancer that is sent a deleted one's asks for that one's IP.
+	OwnerPlacement *string `protobuf:"bytes,15,opt,name=owner_placement,json=ownerPlacement,proto3,oneof" json:"owner_placement,omitempty"`
+	// Takes the Service from the management cluster that has it, unless this one has had it before.
+	// Needs the verb `adopt`.
+	Reclaim       bool `protobuf:"varint,16,opt,name=reclaim,proto3" json:"reclaim,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1891,6 +2038,7 @@ func (x *EnsureLoadBalancerRequest) GetDryRun() bool {
 	return false
 }
 
+// Deprecated: Marked as deprecated in infralb/v1/load_balancer.proto.
 func (x *EnsureLoadBalancerRequest) GetPublishedAddress() *Address {
 	if x != nil {
 		return x.PublishedAddress
@@ -1912,13 +2060,14 @@ func (x *EnsureLoadBalancerRequest) GetEndpointInUse() *Endpoint {
 	return nil
 }
 
-func (x *EnsureLoadBalancerRequest) GetInfraId() string {
+func (x *EnsureLoadBalancerRequest) GetMinServerVersion() string {
 	if x != nil {
-		return x.InfraId
+		return x.MinServerVersion
 	}
 	return ""
 }
 
+// Deprecated: Marked as deprecated in infralb/v1/load_balancer.proto.
 func (x *EnsureLoadBalancerRequest) GetOnlyExisting() bool {
 	if x != nil {
 		return x.OnlyExisting
@@ -1926,6 +2075,7 @@ func (x *EnsureLoadBalancerRequest) GetOnlyExisting() bool {
 	return false
 }
 
+// Deprecated: Marked as deprecated in infralb/v1/load_balancer.proto.
 func (x *EnsureLoadBalancerRequest) GetCreateToken() string {
 	if x != nil {
 		return x.CreateToken
@@ -1943,6 +2093,27 @@ func (x *EnsureLoadBalancerRequest) GetNotOlderThan() []string {
 func (x *EnsureLoadBalancerRequest) GetBackends() bool {
 	if x != nil {
 		return x.Backends
+	}
+	return false
+}
+
+func (x *EnsureLoadBalancerRequest) GetPlacement() string {
+	if x != nil && x.Placement != nil {
+		return *x.Placement
+	}
+	return ""
+}
+
+func (x *EnsureLoadBalancerRequest) GetOwnerPlacement() string {
+	if x != nil && x.OwnerPlacement != nil {
+		return *x.OwnerPlacement
+	}
+	return ""
+}
+
+func (x *EnsureLoadBalancerRequest) GetReclaim() bool {
+	if x != nil {
+		return x.Reclaim
 	}
 	return false
 }
@@ -2010,19 +2181,21 @@ type EnsureLoadBalancerResponse struct {
 	// What the call did or, in a dry run, would do.
 	Outcome EnsureOutcome `protobuf:"varint,2,opt,name=outcome,proto3,enum=infralb.v1.EnsureOutcome" json:"outcome,omitempty"`
 	// The Service's fields that an update or adoption changed, as paths, and `routes[NAME]` for
-	// each TLSRoute that was written or deleted.
+	// each route that was written or deleted.
 	ChangedFields []string `protobuf:"bytes,3,rep,name=changed_fields,json=changedFields,proto3" json:"changed_fields,omitempty"`
 	// What the infra cluster warned of while it accepted the write.
 	Warnings []string `protobuf:"bytes,4,rep,name=warnings,proto3" json:"warnings,omitempty"`
-	// Set with `only_existing`, where the state is ABSENT.
-	CreateToken string `protobuf:"bytes,5,opt,name=create_token,json=createToken,proto3" json:"create_token,omitempty"`
 	// Set while there is more to do that no watch will announce: call again after this long.
 	RetryAfter *durationpb.Duration `protobuf:"bytes,6,opt,name=retry_after,json=retryAfter,proto3" json:"retry_after,omitempty"`
 	// What others have set on the Service and infralb leaves in force, as paths: annotations,
 	// `spec.externalIPs` and `spec.loadBalancerIP`.
 	UnmanagedFields []string `protobuf:"bytes,7,rep,name=unmanaged_fields,json=unmanagedFields,proto3" json:"unmanaged_fields,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// Set where the request had one. It changes only with the outcome DEFERRED.
+	OwnerPlacement string `protobuf:"bytes,8,opt,name=owner_placement,json=ownerPlacement,proto3" json:"owner_placement,omitempty"`
+	// With ADDRESS_POLICY_PREFER: a lost address that this call gave up, since it cannot be had.
+	ForfeitedAddress *Address `protobuf:"bytes,9,opt,name=forfeited_address,json=forfeitedAddress,proto3" json:"forfeited_address,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *EnsureLoadBalancerResponse) Reset() {
@@ -2083,13 +2256,6 @@ func (x *EnsureLoadBalancerResponse) GetWarnings() []string {
 	return nil
 }
 
-func (x *EnsureLoadBalancerResponse) GetCreateToken() string {
-	if x != nil {
-		return x.CreateToken
-	}
-	return ""
-}
-
 func (x *EnsureLoadBalancerResponse) GetRetryAfter() *durationpb.Duration {
 	if x != nil {
 		return x.RetryAfter
@@ -2100,6 +2266,20 @@ func (x *EnsureLoadBalancerResponse) GetRetryAfter() *durationpb.Duration {
 func (x *EnsureLoadBalancerResponse) GetUnmanagedFields() []string {
 	if x != nil {
 		return x.UnmanagedFields
+	}
+	return nil
+}
+
+func (x *EnsureLoadBalancerResponse) GetOwnerPlacement() string {
+	if x != nil {
+		return x.OwnerPlacement
+	}
+	return ""
+}
+
+func (x *EnsureLoadBalancerResponse) GetForfeitedAddress() *Address {
+	if x != nil {
+		return x.ForfeitedAddress
 	}
 	return nil
 }
@@ -2118,15 +2298,26 @@ type DeleteLoadBalancerRequest struct {
 	// Also deletes a Service that has no owner and matches. Needs the verb `adopt`.
 	AdoptIf *ServiceMatch `protobuf:"bytes,5,opt,name=adopt_if,json=adoptIf,proto3" json:"adopt_if,omitempty"`
 	// As in EnsureLoadBalancerRequest.
-	InfraId string `protobuf:"bytes,6,opt,name=infra_id,json=infraId,proto3" json:"infra_id,omitempty"`
+	MinServerVersion string `protobuf:"bytes,6,opt,name=min_server_version,json=minServerVersion,proto3" json:"min_server_version,omitempty"`
 	// Has the infra cluster check the deletion, and changes nothing.
 	DryRun bool `protobuf:"varint,7,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
-	// The newest `create_token` of any Ensure that may have gone unanswered. The outcome is
-	// DELETING until no Ensure with that token, or an earlier one, can make the Service.
+	// Refused: `placement` has replaced it.
+	//
+	// Deprecated: Marked as deprecated in infralb/v1/load_balancer.proto.
 	SettleToken string `protobuf:"bytes,8,opt,name=settle_token,json=settleToken,proto3" json:"settle_token,omitempty"`
-	// The version from a read that came just before. The call fails with CONFLICT if the Service
-	// has been made since, so a Delete that the network held up cannot hit a successor.
-	SeenVersion   string `protobuf:"bytes,9,opt,name=seen_version,json=seenVersion,proto3" json:"seen_version,omitempty"`
+	// Refused: `placement` has replaced it.
+	//
+	// Deprecated: Marked as deprecated in infralb/v1/load_balancer.proto.
+	SeenVersion string `protobuf:"bytes,9,opt,name=seen_version,json=seenVersion,proto3" json:"seen_version,omitempty"`
+	// The stored placement. The outcome is DELETING until no Ensure with it can make the Service.
+	// A Service that was made for a later placement, or by a later plain call, stays.
+	Placement *string `protobuf:"bytes,10,opt,name=placement,proto3,oneof" json:"placement,omitempty"`
+	// In place of `placement`. The call does not wait for late creates: ClaimLoadBalancers says
+	// when there can be no more, and PruneLoadBalancers waits for them.
+	OwnerPlacement *string `protobuf:"bytes,11,opt,name=owner_placement,json=ownerPlacement,proto3,oneof" json:"owner_placement,omitempty"`
+	// With `keep_service`: the selector that a Service with `vm_backends` gets, since nothing would
+	// keep its EndpointSlices. The outcome is DELETING until Kubernetes' own have replaced them.
+	Selector      map[string]string `protobuf:"bytes,12,rep,name=selector,proto3" json:"selector,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2196,9 +2387,9 @@ func (x *DeleteLoadBalancerRequest) GetAdoptIf() *ServiceMatch {
 	return nil
 }
 
-func (x *DeleteLoadBalancerRequest) GetInfraId() string {
+func (x *DeleteLoadBalancerRequest) GetMinServerVersion() string {
 	if x != nil {
-		return x.InfraId
+		return x.MinServerVersion
 	}
 	return ""
 }
@@ -2210,6 +2401,7 @@ func (x *DeleteLoadBalancerRequest) GetDryRun() bool {
 	return false
 }
 
+// Deprecated: Marked as deprecated in infralb/v1/load_balancer.proto.
 func (x *DeleteLoadBalancerRequest) GetSettleToken() string {
 	if x != nil {
 		return x.SettleToken
@@ -2217,6 +2409,7 @@ func (x *DeleteLoadBalancerRequest) GetSettleToken() string {
 	return ""
 }
 
+// Deprecated: Marked as deprecated in infralb/v1/load_balancer.proto.
 func (x *DeleteLoadBalancerRequest) GetSeenVersion() string {
 	if x != nil {
 		return x.SeenVersion
@@ -2224,17 +2417,40 @@ func (x *DeleteLoadBalancerRequest) GetSeenVersion() string {
 	return ""
 }
 
+func (x *DeleteLoadBalancerRequest) GetPlacement() string {
+	if x != nil && x.Placement != nil {
+		return *x.Placement
+	}
+	return ""
+}
+
+func (x *DeleteLoadBalancerRequest) GetOwnerPlacement() string {
+	if x != nil && x.OwnerPlacement != nil {
+		return *x.OwnerPlacement
+	}
+	return ""
+}
+
+func (x *DeleteLoadBalancerRequest) GetSelector() map[string]string {
+	if x != nil {
+		return x.Selector
+	}
+	return nil
+}
+
 // See DeleteLoadBalancer.
 type DeleteLoadBalancerResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Anything but DELETING means that the owner has nothing left under this name.
 	Outcome DeleteOutcome `protobuf:"varint,1,opt,name=outcome,proto3,enum=infralb.v1.DeleteOutcome" json:"outcome,omitempty"`
-	// What holds the Service, or why its namespace was kept.
+	// What holds the Service, or why it or its namespace was kept.
 	Findings []*Finding `protobuf:"bytes,2,rep,name=findings,proto3" json:"findings,omitempty"`
 	// With DELETING: call again after this long, or when a watch shows a change.
 	RetryAfter *durationpb.Duration `protobuf:"bytes,3,opt,name=retry_after,json=retryAfter,proto3" json:"retry_after,omitempty"`
 	// For `not_older_than`, so that no later call sees the Service as it was before.
-	Version       string `protobuf:"bytes,4,opt,name=version,proto3" json:"version,omitempty"`
+	Version string `protobuf:"bytes,4,opt,name=version,proto3" json:"version,omitempty"`
+	// With DELETING: a placement for the next call, which then spares a successor. It need not be stored.
+	Placement     string `protobuf:"bytes,5,opt,name=placement,proto3" json:"placement,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2297,6 +2513,13 @@ func (x *DeleteLoadBalancerResponse) GetVersion() string {
 	return ""
 }
 
+func (x *DeleteLoadBalancerResponse) GetPlacement() string {
+	if x != nil {
+		return x.Placement
+	}
+	return ""
+}
+
 // See GetEndpoint.
 type GetEndpointRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2306,7 +2529,9 @@ type GetEndpointRequest struct {
 	Wait *durationpb.Duration `protobuf:"bytes,2,opt,name=wait,proto3" json:"wait,omitempty"`
 	// Also examines the backends, which costs further reads of the infra cluster.
 	Explain bool `protobuf:"varint,3,opt,name=explain,proto3" json:"explain,omitempty"`
-	// Checks this address, in place of the stored one, for an ADDRESS_CHANGED finding.
+	// Refused: `placement` has replaced it.
+	//
+	// Deprecated: Marked as deprecated in infralb/v1/load_balancer.proto.
 	PublishedAddress *Address `protobuf:"bytes,4,opt,name=published_address,json=publishedAddress,proto3" json:"published_address,omitempty"`
 	// Answers a missing Service with the state ABSENT, which has the namespace, in place of
 	// SERVICE_NOT_FOUND.
@@ -2316,11 +2541,16 @@ type GetEndpointRequest struct {
 	// As in EnsureLoadBalancerRequest.
 	EndpointInUse *Endpoint `protobuf:"bytes,7,opt,name=endpoint_in_use,json=endpointInUse,proto3" json:"endpoint_in_use,omitempty"`
 	// As in EnsureLoadBalancerRequest.
-	InfraId string `protobuf:"bytes,8,opt,name=infra_id,json=infraId,proto3" json:"infra_id,omitempty"`
+	MinServerVersion string `protobuf:"bytes,8,opt,name=min_server_version,json=minServerVersion,proto3" json:"min_server_version,omitempty"`
 	// As in EnsureLoadBalancerRequest.
-	Backends      bool `protobuf:"varint,9,opt,name=backends,proto3" json:"backends,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Backends bool `protobuf:"varint,9,opt,name=backends,proto3" json:"backends,omitempty"`
+	// Reads the Service of this placement, and checks the address that it remembers.
+	Placement *string `protobuf:"bytes,10,opt,name=placement,proto3,oneof" json:"placement,omitempty"`
+	// With `placement`: the caller uses a Service that it never writes, and stores the reply's
+	// placement so that a change of address is noticed.
+	ExistingService bool `protobuf:"varint,11,opt,name=existing_service,json=existingService,proto3" json:"existing_service,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *GetEndpointRequest) Reset() {
@@ -2374,6 +2604,7 @@ func (x *GetEndpointRequest) GetExplain() bool {
 	return false
 }
 
+// Deprecated: Marked as deprecated in infralb/v1/load_balancer.proto.
 func (x *GetEndpointRequest) GetPublishedAddress() *Address {
 	if x != nil {
 		return x.PublishedAddress
@@ -2402,9 +2633,9 @@ func (x *GetEndpointRequest) GetEndpointInUse() *Endpoint {
 	return nil
 }
 
-func (x *GetEndpointRequest) GetInfraId() string {
+func (x *GetEndpointRequest) GetMinServerVersion() string {
 	if x != nil {
-		return x.InfraId
+		return x.MinServerVersion
 	}
 	return ""
 }
@@ -2416,13 +2647,25 @@ func (x *GetEndpointRequest) GetBackends() bool {
 	return false
 }
 
+func (x *GetEndpointRequest) GetPlacement() string {
+	if x != nil && x.Placement != nil {
+		return *x.Placement
+	}
+	return ""
+}
+
+func (x *GetEndpointRequest) GetExistingService() bool {
+	if x != nil {
+		return x.ExistingService
+	}
+	return false
+}
+
 // See GetEndpoint.
 type GetEndpointResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Its current state.
-	LoadBalancer *LoadBalancer `protobuf:"bytes,1,opt,name=load_balancer,json=loadBalancer,proto3" json:"load_balancer,omitempty"`
-	// Set with `allow_absent`. See EnsureLoadBalancerRequest.
-	CreateToken   string `protobuf:"bytes,2,opt,name=create_token,json=createToken,proto3" json:"create_token,omitempty"`
+	LoadBalancer  *LoadBalancer `protobuf:"bytes,1,opt,name=load_balancer,json=loadBalancer,proto3" json:"load_balancer,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2464,18 +2707,13 @@ func (x *GetEndpointResponse) GetLoadBalancer() *LoadBalancer {
 	return nil
 }
 
-func (x *GetEndpointResponse) GetCreateToken() string {
-	if x != nil {
-		return x.CreateToken
-	}
-	return ""
-}
-
 // See WatchEndpoint.
 type WatchEndpointRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Required.
-	Ref           *LoadBalancerRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	Ref *LoadBalancerRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	// As in EnsureLoadBalancerRequest. A change to the backends is then a change to the state.
+	Backends      bool `protobuf:"varint,2,opt,name=backends,proto3" json:"backends,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2515,6 +2753,13 @@ func (x *WatchEndpointRequest) GetRef() *LoadBalancerRef {
 		return x.Ref
 	}
 	return nil
+}
+
+func (x *WatchEndpointRequest) GetBackends() bool {
+	if x != nil {
+		return x.Backends
+	}
+	return false
 }
 
 // See WatchEndpoint.
@@ -2563,31 +2808,33 @@ func (x *WatchEndpointResponse) GetLoadBalancer() *LoadBalancer {
 	return nil
 }
 
-// See WatchLoadBalancer.
-type WatchLoadBalancerRequest struct {
+// See WatchLoadBalancers. A message may have 16 KiB.
+type WatchLoadBalancersRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Required.
-	Ref *LoadBalancerRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
-	// As in EnsureLoadBalancerRequest. A change to the backends is then a change to the state.
-	Backends      bool `protobuf:"varint,2,opt,name=backends,proto3" json:"backends,omitempty"`
+	// Load balancers to follow from now on. One that is followed already starts over.
+	Follow []*LoadBalancerRef `protobuf:"bytes,1,rep,name=follow,proto3" json:"follow,omitempty"`
+	// Load balancers to follow no longer, each as it was named in `follow`.
+	Forget []*LoadBalancerRef `protobuf:"bytes,2,rep,name=forget,proto3" json:"forget,omitempty"`
+	// As in WatchEndpointRequest, for those in `follow`.
+	Backends      bool `protobuf:"varint,3,opt,name=backends,proto3" json:"backends,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *WatchLoadBalancerRequest) Reset() {
-	*x = WatchLoadBalancerRequest{}
+func (x *WatchLoadBalancersRequest) Reset() {
+	*x = WatchLoadBalancersRequest{}
 	mi := &file_infralb_v1_load_balancer_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *WatchLoadBalancerRequest) String() string {
+func (x *WatchLoadBalancersRequest) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*WatchLoadBalancerRequest) ProtoMessage() {}
+func (*WatchLoadBalancersRequest) ProtoMessage() {}
 
-func (x *WatchLoadBalancerRequest) ProtoReflect() protoreflect.Message {
+func (x *WatchLoadBalancersRequest) ProtoReflect() protoreflect.Message {
 	mi := &file_infralb_v1_load_balancer_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -2599,48 +2846,59 @@ func (x *WatchLoadBalancerRequest) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use WatchLoadBalancerRequest.ProtoReflect.Descriptor instead.
-func (*WatchLoadBalancerRequest) Descriptor() ([]byte, []int) {
+// Deprecated: Use WatchLoadBalancersRequest.ProtoReflect.Descriptor instead.
+func (*WatchLoadBalancersRequest) Descriptor() ([]byte, []int) {
 	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{22}
 }
 
-func (x *WatchLoadBalancerRequest) GetRef() *LoadBalancerRef {
+func (x *WatchLoadBalancersRequest) GetFollow() []*LoadBalancerRef {
 	if x != nil {
-		return x.Ref
+		return x.Follow
 	}
 	return nil
 }
 
-func (x *WatchLoadBalancerRequest) GetBackends() bool {
+func (x *WatchLoadBalancersRequest) GetForget() []*LoadBalancerRef {
+	if x != nil {
+		return x.Forget
+	}
+	return nil
+}
+
+func (x *WatchLoadBalancersRequest) GetBackends() bool {
 	if x != nil {
 		return x.Backends
 	}
 	return false
 }
 
-// See WatchLoadBalancer.
-type WatchLoadBalancerResponse struct {
+// See WatchLoadBalancers.
+type WatchLoadBalancersResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Its current state.
-	LoadBalancer  *LoadBalancer `protobuf:"bytes,1,opt,name=load_balancer,json=loadBalancer,proto3" json:"load_balancer,omitempty"`
+	// The load balancer, as it was named in `follow`.
+	Ref *LoadBalancerRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	// Its current state, unless there is an error.
+	LoadBalancer *LoadBalancer `protobuf:"bytes,2,opt,name=load_balancer,json=loadBalancer,proto3" json:"load_balancer,omitempty"`
+	// Why it cannot be followed now.
+	Error         *WatchError `protobuf:"bytes,3,opt,name=error,proto3" json:"error,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *WatchLoadBalancerResponse) Reset() {
-	*x = WatchLoadBalancerResponse{}
+func (x *WatchLoadBalancersResponse) Reset() {
+	*x = WatchLoadBalancersResponse{}
 	mi := &file_infralb_v1_load_balancer_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *WatchLoadBalancerResponse) String() string {
+func (x *WatchLoadBalancersResponse) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*WatchLoadBalancerResponse) ProtoMessage() {}
+func (*WatchLoadBalancersResponse) ProtoMessage() {}
 
-func (x *WatchLoadBalancerResponse) ProtoReflect() protoreflect.Message {
+func (x *WatchLoadBalancersResponse) ProtoReflect() protoreflect.Message {
 	mi := &file_infralb_v1_load_balancer_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -2652,16 +2910,85 @@ func (x *WatchLoadBalancerResponse) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use WatchLoadBalancerResponse.ProtoReflect.Descriptor instead.
-func (*WatchLoadBalancerResponse) Descriptor() ([]byte, []int) {
+// Deprecated: Use WatchLoadBalancersResponse.ProtoReflect.Descriptor instead.
+func (*WatchLoadBalancersResponse) Descriptor() ([]byte, []int) {
 	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{23}
 }
 
-func (x *WatchLoadBalancerResponse) GetLoadBalancer() *LoadBalancer {
+func (x *WatchLoadBalancersResponse) GetRef() *LoadBalancerRef {
+	if x != nil {
+		return x.Ref
+	}
+	return nil
+}
+
+func (x *WatchLoadBalancersResponse) GetLoadBalancer() *LoadBalancer {
 	if x != nil {
 		return x.LoadBalancer
 	}
 	return nil
+}
+
+func (x *WatchLoadBalancersResponse) GetError() *WatchError {
+	if x != nil {
+		return x.Error
+	}
+	return nil
+}
+
+// What a call for one load balancer would have failed with.
+type WatchError struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in a google.rpc.ErrorInfo, such as `SECRET_NOT_FOUND`.
+	Reason string `protobuf:"bytes,1,opt,name=reason,proto3" json:"reason,omitempty"`
+	// The cause and its remedy.
+	Message       string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchError) Reset() {
+	*x = WatchError{}
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchError) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchError) ProtoMessage() {}
+
+func (x *WatchError) ProtoReflect() protoreflect.Message {
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchError.ProtoReflect.Descriptor instead.
+func (*WatchError) Descriptor() ([]byte, []int) {
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *WatchError) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *WatchError) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
 }
 
 // See ListLoadBalancers.
@@ -2688,7 +3015,7 @@ type ListLoadBalancersRequest struct {
 
 func (x *ListLoadBalancersRequest) Reset() {
 	*x = ListLoadBalancersRequest{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[24]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2700,7 +3027,7 @@ func (x *ListLoadBalancersRequest) String() string {
 func (*ListLoadBalancersRequest) ProtoMessage() {}
 
 func (x *ListLoadBalancersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[24]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2713,7 +3040,7 @@ func (x *ListLoadBalancersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListLoadBalancersRequest.ProtoReflect.Descriptor instead.
 func (*ListLoadBalancersRequest) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{24}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ListLoadBalancersRequest) GetOwner() *Owner {
@@ -2778,7 +3105,7 @@ type ListLoadBalancersResponse struct {
 
 func (x *ListLoadBalancersResponse) Reset() {
 	*x = ListLoadBalancersResponse{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[25]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2790,7 +3117,7 @@ func (x *ListLoadBalancersResponse) String() string {
 func (*ListLoadBalancersResponse) ProtoMessage() {}
 
 func (x *ListLoadBalancersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[25]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2803,7 +3130,7 @@ func (x *ListLoadBalancersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListLoadBalancersResponse.ProtoReflect.Descriptor instead.
 func (*ListLoadBalancersResponse) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{25}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ListLoadBalancersResponse) GetLoadBalancers() []*LoadBalancer {
@@ -2831,19 +3158,23 @@ type PruneLoadBalancersRequest struct {
 	KubeconfigSecret *SecretRef `protobuf:"bytes,3,opt,name=kubeconfig_secret,json=kubeconfigSecret,proto3" json:"kubeconfig_secret,omitempty"`
 	// The names of load balancers that stay.
 	Keep []string `protobuf:"bytes,4,rep,name=keep,proto3" json:"keep,omitempty"`
-	// As in EnsureLoadBalancerRequest, where the owner has no Service there.
-	InfraId string `protobuf:"bytes,5,opt,name=infra_id,json=infraId,proto3" json:"infra_id,omitempty"`
+	// As in EnsureLoadBalancerRequest.
+	MinServerVersion string `protobuf:"bytes,5,opt,name=min_server_version,json=minServerVersion,proto3" json:"min_server_version,omitempty"`
 	// Has the infra cluster check the deletions, and changes nothing.
 	DryRun bool `protobuf:"varint,6,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
-	// As in DeleteLoadBalancerRequest.
-	SettleToken   string `protobuf:"bytes,7,opt,name=settle_token,json=settleToken,proto3" json:"settle_token,omitempty"`
+	// Refused: `placement` has replaced it.
+	//
+	// Deprecated: Marked as deprecated in infralb/v1/load_balancer.proto.
+	SettleToken string `protobuf:"bytes,7,opt,name=settle_token,json=settleToken,proto3" json:"settle_token,omitempty"`
+	// As in DeleteLoadBalancerRequest: the owner's placement, or that of one of its load balancers.
+	Placement     *string `protobuf:"bytes,8,opt,name=placement,proto3,oneof" json:"placement,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PruneLoadBalancersRequest) Reset() {
 	*x = PruneLoadBalancersRequest{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[26]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2855,7 +3186,7 @@ func (x *PruneLoadBalancersRequest) String() string {
 func (*PruneLoadBalancersRequest) ProtoMessage() {}
 
 func (x *PruneLoadBalancersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[26]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2868,7 +3199,7 @@ func (x *PruneLoadBalancersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PruneLoadBalancersRequest.ProtoReflect.Descriptor instead.
 func (*PruneLoadBalancersRequest) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{26}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *PruneLoadBalancersRequest) GetOwner() *Owner {
@@ -2899,9 +3230,9 @@ func (x *PruneLoadBalancersRequest) GetKeep() []string {
 	return nil
 }
 
-func (x *PruneLoadBalancersRequest) GetInfraId() string {
+func (x *PruneLoadBalancersRequest) GetMinServerVersion() string {
 	if x != nil {
-		return x.InfraId
+		return x.MinServerVersion
 	}
 	return ""
 }
@@ -2913,9 +3244,17 @@ func (x *PruneLoadBalancersRequest) GetDryRun() bool {
 	return false
 }
 
+// Deprecated: Marked as deprecated in infralb/v1/load_balancer.proto.
 func (x *PruneLoadBalancersRequest) GetSettleToken() string {
 	if x != nil {
 		return x.SettleToken
+	}
+	return ""
+}
+
+func (x *PruneLoadBalancersRequest) GetPlacement() string {
+	if x != nil && x.Placement != nil {
+		return *x.Placement
 	}
 	return ""
 }
@@ -2927,7 +3266,7 @@ type PruneLoadBalancersResponse struct {
 	Outcome DeleteOutcome `protobuf:"varint,1,opt,name=outcome,proto3,enum=infralb.v1.DeleteOutcome" json:"outcome,omitempty"`
 	// The names of the load balancers that this call deleted, or found going.
 	Names []string `protobuf:"bytes,2,rep,name=names,proto3" json:"names,omitempty"`
-	// What holds them.
+	// What holds them, and which were left alone.
 	Findings []*Finding `protobuf:"bytes,3,rep,name=findings,proto3" json:"findings,omitempty"`
 	// With DELETING: call again after this long.
 	RetryAfter    *durationpb.Duration `protobuf:"bytes,4,opt,name=retry_after,json=retryAfter,proto3" json:"retry_after,omitempty"`
@@ -2937,7 +3276,7 @@ type PruneLoadBalancersResponse struct {
 
 func (x *PruneLoadBalancersResponse) Reset() {
 	*x = PruneLoadBalancersResponse{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[27]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2949,7 +3288,7 @@ func (x *PruneLoadBalancersResponse) String() string {
 func (*PruneLoadBalancersResponse) ProtoMessage() {}
 
 func (x *PruneLoadBalancersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[27]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2962,7 +3301,7 @@ func (x *PruneLoadBalancersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PruneLoadBalancersResponse.ProtoReflect.Descriptor instead.
 func (*PruneLoadBalancersResponse) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{27}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *PruneLoadBalancersResponse) GetOutcome() DeleteOutcome {
@@ -2993,20 +3332,159 @@ func (x *PruneLoadBalancersResponse) GetRetryAfter() *durationpb.Duration {
 	return nil
 }
 
+// See ClaimLoadBalancers.
+type ClaimLoadBalancersRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required.
+	Owner *Owner `protobuf:"bytes,1,opt,name=owner,proto3" json:"owner,omitempty"`
+	// The namespace on the infra cluster, with the default of LoadBalancerRef.
+	Namespace string `protobuf:"bytes,2,opt,name=namespace,proto3" json:"namespace,omitempty"`
+	// Selects the infra cluster, as in LoadBalancerRef.
+	KubeconfigSecret *SecretRef `protobuf:"bytes,3,opt,name=kubeconfig_secret,json=kubeconfigSecret,proto3" json:"kubeconfig_secret,omitempty"`
+	// The stored `owner_placement`.
+	Placement string `protobuf:"bytes,4,opt,name=placement,proto3" json:"placement,omitempty"`
+	// As in EnsureLoadBalancerRequest.
+	Reclaim       bool `protobuf:"varint,5,opt,name=reclaim,proto3" json:"reclaim,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClaimLoadBalancersRequest) Reset() {
+	*x = ClaimLoadBalancersRequest{}
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClaimLoadBalancersRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClaimLoadBalancersRequest) ProtoMessage() {}
+
+func (x *ClaimLoadBalancersRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClaimLoadBalancersRequest.ProtoReflect.Descriptor instead.
+func (*ClaimLoadBalancersRequest) Descriptor() ([]byte, []int) {
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{29}
+}
+
+func (x *ClaimLoadBalancersRequest) GetOwner() *Owner {
+	if x != nil {
+		return x.Owner
+	}
+	return nil
+}
+
+func (x *ClaimLoadBalancersRequest) GetNamespace() string {
+	if x != nil {
+		return x.Namespace
+	}
+	return ""
+}
+
+func (x *ClaimLoadBalancersRequest) GetKubeconfigSecret() *SecretRef {
+	if x != nil {
+		return x.KubeconfigSecret
+	}
+	return nil
+}
+
+func (x *ClaimLoadBalancersRequest) GetPlacement() string {
+	if x != nil {
+		return x.Placement
+	}
+	return ""
+}
+
+func (x *ClaimLoadBalancersRequest) GetReclaim() bool {
+	if x != nil {
+		return x.Reclaim
+	}
+	return false
+}
+
+// See ClaimLoadBalancers.
+type ClaimLoadBalancersResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// If it differs from the request's, nothing was done yet: store it and call again.
+	Placement string `protobuf:"bytes,1,opt,name=placement,proto3" json:"placement,omitempty"`
+	// For how much longer an Ensure with this placement can make a Service.
+	CreatesEndIn  *durationpb.Duration `protobuf:"bytes,2,opt,name=creates_end_in,json=createsEndIn,proto3" json:"creates_end_in,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClaimLoadBalancersResponse) Reset() {
+	*x = ClaimLoadBalancersResponse{}
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClaimLoadBalancersResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClaimLoadBalancersResponse) ProtoMessage() {}
+
+func (x *ClaimLoadBalancersResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClaimLoadBalancersResponse.ProtoReflect.Descriptor instead.
+func (*ClaimLoadBalancersResponse) Descriptor() ([]byte, []int) {
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{30}
+}
+
+func (x *ClaimLoadBalancersResponse) GetPlacement() string {
+	if x != nil {
+		return x.Placement
+	}
+	return ""
+}
+
+func (x *ClaimLoadBalancersResponse) GetCreatesEndIn() *durationpb.Duration {
+	if x != nil {
+		return x.CreatesEndIn
+	}
+	return nil
+}
+
 // See CheckCredentials.
 type CheckCredentialsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Required. Selects the credentials and the infra namespace; the name does not count.
 	Ref *LoadBalancerRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
 	// Also checks what a load balancer behind this Gateway needs. As in LoadBalancerSpec.
-	Gateway       string `protobuf:"bytes,2,opt,name=gateway,proto3" json:"gateway,omitempty"`
+	Gateway string `protobuf:"bytes,2,opt,name=gateway,proto3" json:"gateway,omitempty"`
+	// With `gateway`: also checks what `gateway_hostnames` need.
+	WithHostnames bool `protobuf:"varint,3,opt,name=with_hostnames,json=withHostnames,proto3" json:"with_hostnames,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CheckCredentialsRequest) Reset() {
 	*x = CheckCredentialsRequest{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[28]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3018,7 +3496,7 @@ func (x *CheckCredentialsRequest) String() string {
 func (*CheckCredentialsRequest) ProtoMessage() {}
 
 func (x *CheckCredentialsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[28]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3031,7 +3509,7 @@ func (x *CheckCredentialsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckCredentialsRequest.ProtoReflect.Descriptor instead.
 func (*CheckCredentialsRequest) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{28}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *CheckCredentialsRequest) GetRef() *LoadBalancerRef {
@@ -3046,6 +3524,13 @@ func (x *CheckCredentialsRequest) GetGateway() string {
 		return x.Gateway
 	}
 	return ""
+}
+
+func (x *CheckCredentialsRequest) GetWithHostnames() bool {
+	if x != nil {
+		return x.WithHostnames
+	}
+	return false
 }
 
 // See CheckCredentials.
@@ -3065,7 +3550,7 @@ type CheckCredentialsResponse struct {
 
 func (x *CheckCredentialsResponse) Reset() {
 	*x = CheckCredentialsResponse{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[29]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3077,7 +3562,7 @@ func (x *CheckCredentialsResponse) String() string {
 func (*CheckCredentialsResponse) ProtoMessage() {}
 
 func (x *CheckCredentialsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[29]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3090,7 +3575,7 @@ func (x *CheckCredentialsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckCredentialsResponse.ProtoReflect.Descriptor instead.
 func (*CheckCredentialsResponse) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{29}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *CheckCredentialsResponse) GetNamespace() string {
@@ -3145,7 +3630,7 @@ type Permission struct {
 
 func (x *Permission) Reset() {
 	*x = Permission{}
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[30]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3157,7 +3642,7 @@ func (x *Permission) String() string {
 func (*Permission) ProtoMessage() {}
 
 func (x *Permission) ProtoReflect() protoreflect.Message {
-	mi := &file_infralb_v1_load_balancer_proto_msgTypes[30]
+	mi := &file_infralb_v1_load_balancer_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3170,7 +3655,7 @@ func (x *Permission) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Permission.ProtoReflect.Descriptor instead.
 func (*Permission) Descriptor() ([]byte, []int) {
-	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{30}
+	return file_infralb_v1_load_balancer_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *Permission) GetGroup() string {
@@ -3239,7 +3724,8 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\x04name\x18\x03 \x01(\tR\x04name\"=\n" +
 	"\tSecretRef\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
-	"\x04name\x18\x02 \x01(\tR\x04name\"\xab\t\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\"\xdb\n" +
+	"\n" +
 	"\x10LoadBalancerSpec\x12+\n" +
 	"\x04type\x18\x01 \x01(\x0e2\x17.infralb.v1.ServiceTypeR\x04type\x12&\n" +
 	"\x05ports\x18\x02 \x03(\v2\x10.infralb.v1.PortR\x05ports\x12F\n" +
@@ -3261,7 +3747,11 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\x1aclient_ip_affinity_seconds\x18\x0f \x01(\x05R\x17clientIpAffinitySeconds\x123\n" +
 	"\x13allocate_node_ports\x18\x10 \x01(\bH\x00R\x11allocateNodePorts\x88\x01\x01\x12\x18\n" +
 	"\agateway\x18\x11 \x01(\tR\agateway\x12.\n" +
-	"\x13gateway_host_prefix\x18\x12 \x01(\tR\x11gatewayHostPrefix\x1a;\n" +
+	"\x13gateway_host_prefix\x18\x12 \x01(\tR\x11gatewayHostPrefix\x12@\n" +
+	"\x0eaddress_policy\x18\x13 \x01(\x0e2\x19.infralb.v1.AddressPolicyR\raddressPolicy\x12\x1a\n" +
+	"\brevision\x18\x14 \x01(\tR\brevision\x12#\n" +
+	"\rallowed_edits\x18\x15 \x03(\tR\fallowedEdits\x12+\n" +
+	"\x11gateway_hostnames\x18\x16 \x03(\tR\x10gatewayHostnames\x1a;\n" +
 	"\rSelectorEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -3271,7 +3761,7 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\x10AnnotationsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x16\n" +
-	"\x14_allocate_node_ports\"\x95\x01\n" +
+	"\x14_allocate_node_ports\"\xab\x01\n" +
 	"\n" +
 	"VmBackends\x12\x14\n" +
 	"\x05names\x18\x01 \x03(\tR\x05names\x12\x10\n" +
@@ -3279,7 +3769,8 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\tinterface\x18\x03 \x01(\tR\tinterface\x12 \n" +
 	"\vterminating\x18\x04 \x03(\tR\vterminating\x12\x1f\n" +
 	"\vlast_resort\x18\x05 \x03(\tR\n" +
-	"lastResort\"\xf1\x01\n" +
+	"lastResort\x12\x14\n" +
+	"\x05group\x18\x06 \x01(\tR\x05group\"\xf1\x01\n" +
 	"\x04Port\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x120\n" +
 	"\bprotocol\x18\x02 \x01(\x0e2\x14.infralb.v1.ProtocolR\bprotocol\x12\x12\n" +
@@ -3288,7 +3779,7 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"targetPort\x12\x1b\n" +
 	"\tnode_port\x18\x05 \x01(\x05R\bnodePort\x12.\n" +
 	"\x13preferred_node_port\x18\x06 \x01(\x05R\x11preferredNodePort\x12!\n" +
-	"\fapp_protocol\x18\a \x01(\tR\vappProtocol\"\xa9\x06\n" +
+	"\fapp_protocol\x18\a \x01(\tR\vappProtocol\"\xa1\a\n" +
 	"\fLoadBalancer\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.infralb.v1.LoadBalancerRefR\x03ref\x12!\n" +
 	"\fservice_name\x18\x02 \x01(\tR\vserviceName\x12'\n" +
@@ -3306,7 +3797,10 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\rsource_ranges\x18\r \x03(\tR\fsourceRanges\x121\n" +
 	"\tingresses\x18\x0e \x03(\v2\x13.infralb.v1.IngressR\tingresses\x12R\n" +
 	"\x0ecluster_labels\x18\x0f \x03(\v2+.infralb.v1.LoadBalancer.ClusterLabelsEntryR\rclusterLabels\x12\x18\n" +
-	"\agateway\x18\x10 \x01(\tR\agateway\x1a@\n" +
+	"\agateway\x18\x10 \x01(\tR\agateway\x12\x1c\n" +
+	"\tplacement\x18\x11 \x01(\tR\tplacement\x12+\n" +
+	"\x11managed_elsewhere\x18\x12 \x01(\bR\x10managedElsewhere\x12+\n" +
+	"\x11gateway_hostnames\x18\x13 \x03(\tR\x10gatewayHostnames\x1a@\n" +
 	"\x12ClusterLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"|\n" +
@@ -3334,22 +3828,28 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12\x16\n" +
 	"\x06remedy\x18\x03 \x01(\tR\x06remedy\x120\n" +
 	"\bseverity\x18\x04 \x01(\x0e2\x14.infralb.v1.SeverityR\bseverity\x12'\n" +
-	"\x05stage\x18\x05 \x01(\x0e2\x11.infralb.v1.StageR\x05stage\"\xb4\x04\n" +
+	"\x05stage\x18\x05 \x01(\x0e2\x11.infralb.v1.StageR\x05stage\"\xe0\x05\n" +
 	"\x19EnsureLoadBalancerRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.infralb.v1.LoadBalancerRefR\x03ref\x120\n" +
 	"\x04spec\x18\x02 \x01(\v2\x1c.infralb.v1.LoadBalancerSpecR\x04spec\x12-\n" +
 	"\x04wait\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x04wait\x12\x14\n" +
 	"\x05adopt\x18\x04 \x01(\bR\x05adopt\x12\x17\n" +
-	"\adry_run\x18\x05 \x01(\bR\x06dryRun\x12@\n" +
-	"\x11published_address\x18\x06 \x01(\v2\x13.infralb.v1.AddressR\x10publishedAddress\x123\n" +
+	"\adry_run\x18\x05 \x01(\bR\x06dryRun\x12D\n" +
+	"\x11published_address\x18\x06 \x01(\v2\x13.infralb.v1.AddressB\x02\x18\x01R\x10publishedAddress\x123\n" +
 	"\badopt_if\x18\a \x01(\v2\x18.infralb.v1.ServiceMatchR\aadoptIf\x12<\n" +
-	"\x0fendpoint_in_use\x18\b \x01(\v2\x14.infralb.v1.EndpointR\rendpointInUse\x12\x19\n" +
-	"\binfra_id\x18\t \x01(\tR\ainfraId\x12#\n" +
+	"\x0fendpoint_in_use\x18\b \x01(\v2\x14.infralb.v1.EndpointR\rendpointInUse\x12,\n" +
+	"\x12min_server_version\x18\t \x01(\tR\x10minServerVersion\x12'\n" +
 	"\ronly_existing\x18\n" +
-	" \x01(\bR\fonlyExisting\x12!\n" +
-	"\fcreate_token\x18\v \x01(\tR\vcreateToken\x12$\n" +
+	" \x01(\bB\x02\x18\x01R\fonlyExisting\x12%\n" +
+	"\fcreate_token\x18\v \x01(\tB\x02\x18\x01R\vcreateToken\x12$\n" +
 	"\x0enot_older_than\x18\f \x03(\tR\fnotOlderThan\x12\x1a\n" +
-	"\bbackends\x18\r \x01(\bR\bbackends\"\x88\x02\n" +
+	"\bbackends\x18\r \x01(\bR\bbackends\x12!\n" +
+	"\tplacement\x18\x0e \x01(\tH\x00R\tplacement\x88\x01\x01\x12,\n" +
+	"\x0fowner_placement\x18\x0f \x01(\tH\x01R\x0eownerPlacement\x88\x01\x01\x12\x18\n" +
+	"\areclaim\x18\x10 \x01(\bR\areclaimB\f\n" +
+	"\n" +
+	"_placementB\x12\n" +
+	"\x10_owner_placement\"\x88\x02\n" +
 	"\fServiceMatch\x12B\n" +
 	"\bselector\x18\x01 \x03(\v2&.infralb.v1.ServiceMatch.SelectorEntryR\bselector\x12<\n" +
 	"\x06labels\x18\x02 \x03(\v2$.infralb.v1.ServiceMatch.LabelsEntryR\x06labels\x1a;\n" +
@@ -3358,54 +3858,78 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xdd\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb9\x03\n" +
 	"\x1aEnsureLoadBalancerResponse\x12=\n" +
 	"\rload_balancer\x18\x01 \x01(\v2\x18.infralb.v1.LoadBalancerR\floadBalancer\x123\n" +
 	"\aoutcome\x18\x02 \x01(\x0e2\x19.infralb.v1.EnsureOutcomeR\aoutcome\x12%\n" +
 	"\x0echanged_fields\x18\x03 \x03(\tR\rchangedFields\x12\x1a\n" +
-	"\bwarnings\x18\x04 \x03(\tR\bwarnings\x12!\n" +
-	"\fcreate_token\x18\x05 \x01(\tR\vcreateToken\x12:\n" +
+	"\bwarnings\x18\x04 \x03(\tR\bwarnings\x12:\n" +
 	"\vretry_after\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\n" +
 	"retryAfter\x12)\n" +
-	"\x10unmanaged_fields\x18\a \x03(\tR\x0funmanagedFields\"\x81\x03\n" +
+	"\x10unmanaged_fields\x18\a \x03(\tR\x0funmanagedFields\x12'\n" +
+	"\x0fowner_placement\x18\b \x01(\tR\x0eownerPlacement\x12@\n" +
+	"\x11forfeited_address\x18\t \x01(\v2\x13.infralb.v1.AddressR\x10forfeitedAddressJ\x04\b\x05\x10\x06R\fcreate_token\"\x9d\x05\n" +
 	"\x19DeleteLoadBalancerRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.infralb.v1.LoadBalancerRefR\x03ref\x12-\n" +
 	"\x04wait\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04wait\x12!\n" +
 	"\fkeep_service\x18\x03 \x01(\bR\vkeepService\x124\n" +
 	"\x16delete_empty_namespace\x18\x04 \x01(\bR\x14deleteEmptyNamespace\x123\n" +
-	"\badopt_if\x18\x05 \x01(\v2\x18.infralb.v1.ServiceMatchR\aadoptIf\x12\x19\n" +
-	"\binfra_id\x18\x06 \x01(\tR\ainfraId\x12\x17\n" +
-	"\adry_run\x18\a \x01(\bR\x06dryRun\x12!\n" +
-	"\fsettle_token\x18\b \x01(\tR\vsettleToken\x12!\n" +
-	"\fseen_version\x18\t \x01(\tR\vseenVersion\"\xd8\x01\n" +
+	"\badopt_if\x18\x05 \x01(\v2\x18.infralb.v1.ServiceMatchR\aadoptIf\x12,\n" +
+	"\x12min_server_version\x18\x06 \x01(\tR\x10minServerVersion\x12\x17\n" +
+	"\adry_run\x18\a \x01(\bR\x06dryRun\x12%\n" +
+	"\fsettle_token\x18\b \x01(\tB\x02\x18\x01R\vsettleToken\x12%\n" +
+	"\fseen_version\x18\t \x01(\tB\x02\x18\x01R\vseenVersion\x12!\n" +
+	"\tplacement\x18\n" +
+	" \x01(\tH\x00R\tplacement\x88\x01\x01\x12,\n" +
+	"\x0fowner_placement\x18\v \x01(\tH\x01R\x0eownerPlacement\x88\x01\x01\x12O\n" +
+	"\bselector\x18\f \x03(\v23.infralb.v1.DeleteLoadBalancerRequest.SelectorEntryR\bselector\x1a;\n" +
+	"\rSelectorEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\f\n" +
+	"\n" +
+	"_placementB\x12\n" +
+	"\x10_owner_placement\"\xf6\x01\n" +
 	"\x1aDeleteLoadBalancerResponse\x123\n" +
 	"\aoutcome\x18\x01 \x01(\x0e2\x19.infralb.v1.DeleteOutcomeR\aoutcome\x12/\n" +
 	"\bfindings\x18\x02 \x03(\v2\x13.infralb.v1.FindingR\bfindings\x12:\n" +
 	"\vretry_after\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\n" +
 	"retryAfter\x12\x18\n" +
-	"\aversion\x18\x04 \x01(\tR\aversion\"\x8c\x03\n" +
+	"\aversion\x18\x04 \x01(\tR\aversion\x12\x1c\n" +
+	"\tplacement\x18\x05 \x01(\tR\tplacement\"\xff\x03\n" +
 	"\x12GetEndpointRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.infralb.v1.LoadBalancerRefR\x03ref\x12-\n" +
 	"\x04wait\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04wait\x12\x18\n" +
-	"\aexplain\x18\x03 \x01(\bR\aexplain\x12@\n" +
-	"\x11published_address\x18\x04 \x01(\v2\x13.infralb.v1.AddressR\x10publishedAddress\x12!\n" +
+	"\aexplain\x18\x03 \x01(\bR\aexplain\x12D\n" +
+	"\x11published_address\x18\x04 \x01(\v2\x13.infralb.v1.AddressB\x02\x18\x01R\x10publishedAddress\x12!\n" +
 	"\fallow_absent\x18\x05 \x01(\bR\vallowAbsent\x12$\n" +
 	"\x0enot_older_than\x18\x06 \x03(\tR\fnotOlderThan\x12<\n" +
-	"\x0fendpoint_in_use\x18\a \x01(\v2\x14.infralb.v1.EndpointR\rendpointInUse\x12\x19\n" +
-	"\binfra_id\x18\b \x01(\tR\ainfraId\x12\x1a\n" +
-	"\bbackends\x18\t \x01(\bR\bbackends\"w\n" +
+	"\x0fendpoint_in_use\x18\a \x01(\v2\x14.infralb.v1.EndpointR\rendpointInUse\x12,\n" +
+	"\x12min_server_version\x18\b \x01(\tR\x10minServerVersion\x12\x1a\n" +
+	"\bbackends\x18\t \x01(\bR\bbackends\x12!\n" +
+	"\tplacement\x18\n" +
+	" \x01(\tH\x00R\tplacement\x88\x01\x01\x12)\n" +
+	"\x10existing_service\x18\v \x01(\bR\x0fexistingServiceB\f\n" +
+	"\n" +
+	"_placement\"h\n" +
 	"\x13GetEndpointResponse\x12=\n" +
-	"\rload_balancer\x18\x01 \x01(\v2\x18.infralb.v1.LoadBalancerR\floadBalancer\x12!\n" +
-	"\fcreate_token\x18\x02 \x01(\tR\vcreateToken\"E\n" +
+	"\rload_balancer\x18\x01 \x01(\v2\x18.infralb.v1.LoadBalancerR\floadBalancerJ\x04\b\x02\x10\x03R\fcreate_token\"a\n" +
 	"\x14WatchEndpointRequest\x12-\n" +
-	"\x03ref\x18\x01 \x01(\v2\x1b.infralb.v1.LoadBalancerRefR\x03ref\"V\n" +
-	"\x15WatchEndpointResponse\x12=\n" +
-	"\rload_balancer\x18\x01 \x01(\v2\x18.infralb.v1.LoadBalancerR\floadBalancer\"e\n" +
-	"\x18WatchLoadBalancerRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.infralb.v1.LoadBalancerRefR\x03ref\x12\x1a\n" +
-	"\bbackends\x18\x02 \x01(\bR\bbackends\"Z\n" +
-	"\x19WatchLoadBalancerResponse\x12=\n" +
-	"\rload_balancer\x18\x01 \x01(\v2\x18.infralb.v1.LoadBalancerR\floadBalancer\"\x97\x02\n" +
+	"\bbackends\x18\x02 \x01(\bR\bbackends\"V\n" +
+	"\x15WatchEndpointResponse\x12=\n" +
+	"\rload_balancer\x18\x01 \x01(\v2\x18.infralb.v1.LoadBalancerR\floadBalancer\"\xa1\x01\n" +
+	"\x19WatchLoadBalancersRequest\x123\n" +
+	"\x06follow\x18\x01 \x03(\v2\x1b.infralb.v1.LoadBalancerRefR\x06follow\x123\n" +
+	"\x06forget\x18\x02 \x03(\v2\x1b.infralb.v1.LoadBalancerRefR\x06forget\x12\x1a\n" +
+	"\bbackends\x18\x03 \x01(\bR\bbackends\"\xb8\x01\n" +
+	"\x1aWatchLoadBalancersResponse\x12-\n" +
+	"\x03ref\x18\x01 \x01(\v2\x1b.infralb.v1.LoadBalancerRefR\x03ref\x12=\n" +
+	"\rload_balancer\x18\x02 \x01(\v2\x18.infralb.v1.LoadBalancerR\floadBalancer\x12,\n" +
+	"\x05error\x18\x03 \x01(\v2\x16.infralb.v1.WatchErrorR\x05error\">\n" +
+	"\n" +
+	"WatchError\x12\x16\n" +
+	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x18\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\"\x97\x02\n" +
 	"\x18ListLoadBalancersRequest\x12'\n" +
 	"\x05owner\x18\x01 \x01(\v2\x11.infralb.v1.OwnerR\x05owner\x12\x1c\n" +
 	"\tnamespace\x18\x02 \x01(\tR\tnamespace\x12B\n" +
@@ -3417,24 +3941,37 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\aunowned\x18\a \x01(\bR\aunowned\"\x84\x01\n" +
 	"\x19ListLoadBalancersResponse\x12?\n" +
 	"\x0eload_balancers\x18\x01 \x03(\v2\x18.infralb.v1.LoadBalancerR\rloadBalancers\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x91\x02\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xd9\x02\n" +
 	"\x19PruneLoadBalancersRequest\x12'\n" +
 	"\x05owner\x18\x01 \x01(\v2\x11.infralb.v1.OwnerR\x05owner\x12\x1c\n" +
 	"\tnamespace\x18\x02 \x01(\tR\tnamespace\x12B\n" +
 	"\x11kubeconfig_secret\x18\x03 \x01(\v2\x15.infralb.v1.SecretRefR\x10kubeconfigSecret\x12\x12\n" +
-	"\x04keep\x18\x04 \x03(\tR\x04keep\x12\x19\n" +
-	"\binfra_id\x18\x05 \x01(\tR\ainfraId\x12\x17\n" +
-	"\adry_run\x18\x06 \x01(\bR\x06dryRun\x12!\n" +
-	"\fsettle_token\x18\a \x01(\tR\vsettleToken\"\xd4\x01\n" +
+	"\x04keep\x18\x04 \x03(\tR\x04keep\x12,\n" +
+	"\x12min_server_version\x18\x05 \x01(\tR\x10minServerVersion\x12\x17\n" +
+	"\adry_run\x18\x06 \x01(\bR\x06dryRun\x12%\n" +
+	"\fsettle_token\x18\a \x01(\tB\x02\x18\x01R\vsettleToken\x12!\n" +
+	"\tplacement\x18\b \x01(\tH\x00R\tplacement\x88\x01\x01B\f\n" +
+	"\n" +
+	"_placement\"\xd4\x01\n" +
 	"\x1aPruneLoadBalancersResponse\x123\n" +
 	"\aoutcome\x18\x01 \x01(\x0e2\x19.infralb.v1.DeleteOutcomeR\aoutcome\x12\x14\n" +
 	"\x05names\x18\x02 \x03(\tR\x05names\x12/\n" +
 	"\bfindings\x18\x03 \x03(\v2\x13.infralb.v1.FindingR\bfindings\x12:\n" +
 	"\vretry_after\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\n" +
-	"retryAfter\"b\n" +
+	"retryAfter\"\xde\x01\n" +
+	"\x19ClaimLoadBalancersRequest\x12'\n" +
+	"\x05owner\x18\x01 \x01(\v2\x11.infralb.v1.OwnerR\x05owner\x12\x1c\n" +
+	"\tnamespace\x18\x02 \x01(\tR\tnamespace\x12B\n" +
+	"\x11kubeconfig_secret\x18\x03 \x01(\v2\x15.infralb.v1.SecretRefR\x10kubeconfigSecret\x12\x1c\n" +
+	"\tplacement\x18\x04 \x01(\tR\tplacement\x12\x18\n" +
+	"\areclaim\x18\x05 \x01(\bR\areclaim\"{\n" +
+	"\x1aClaimLoadBalancersResponse\x12\x1c\n" +
+	"\tplacement\x18\x01 \x01(\tR\tplacement\x12?\n" +
+	"\x0ecreates_end_in\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\fcreatesEndIn\"\x89\x01\n" +
 	"\x17CheckCredentialsRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.infralb.v1.LoadBalancerRefR\x03ref\x12\x18\n" +
-	"\agateway\x18\x02 \x01(\tR\agateway\"\x9d\x01\n" +
+	"\agateway\x18\x02 \x01(\tR\agateway\x12%\n" +
+	"\x0ewith_hostnames\x18\x03 \x01(\bR\rwithHostnames\"\x9d\x01\n" +
 	"\x18CheckCredentialsResponse\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x120\n" +
 	"\amissing\x18\x02 \x03(\v2\x16.infralb.v1.PermissionR\amissing\x12\x12\n" +
@@ -3449,7 +3986,11 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\fcluster_wide\x18\x04 \x01(\bR\vclusterWide\x120\n" +
 	"\bseverity\x18\x05 \x01(\x0e2\x14.infralb.v1.SeverityR\bseverity\x12\x14\n" +
 	"\x05loses\x18\x06 \x01(\tR\x05loses\x12\x1c\n" +
-	"\tnamespace\x18\a \x01(\tR\tnamespace*\x84\x01\n" +
+	"\tnamespace\x18\a \x01(\tR\tnamespace*c\n" +
+	"\rAddressPolicy\x12\x1e\n" +
+	"\x1aADDRESS_POLICY_UNSPECIFIED\x10\x00\x12\x17\n" +
+	"\x13ADDRESS_POLICY_KEEP\x10\x01\x12\x19\n" +
+	"\x15ADDRESS_POLICY_PREFER\x10\x02*\x84\x01\n" +
 	"\vServiceType\x12\x1c\n" +
 	"\x18SERVICE_TYPE_UNSPECIFIED\x10\x00\x12\x1e\n" +
 	"\x1aSERVICE_TYPE_LOAD_BALANCER\x10\x01\x12\x1a\n" +
@@ -3498,28 +4039,30 @@ const file_infralb_v1_load_balancer_proto_rawDesc = "" +
 	"\rSTAGE_SERVICE\x10\x03\x12\x11\n" +
 	"\rSTAGE_ADDRESS\x10\x04\x12\x12\n" +
 	"\x0eSTAGE_BACKENDS\x10\x05\x12\x0f\n" +
-	"\vSTAGE_ROUTE\x10\x06*\xa1\x01\n" +
+	"\vSTAGE_ROUTE\x10\x06*\xbe\x01\n" +
 	"\rEnsureOutcome\x12\x1e\n" +
 	"\x1aENSURE_OUTCOME_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16ENSURE_OUTCOME_CREATED\x10\x01\x12\x1a\n" +
 	"\x16ENSURE_OUTCOME_UPDATED\x10\x02\x12\x1c\n" +
 	"\x18ENSURE_OUTCOME_UNCHANGED\x10\x03\x12\x1a\n" +
-	"\x16ENSURE_OUTCOME_ADOPTED\x10\x04*\xbe\x01\n" +
+	"\x16ENSURE_OUTCOME_ADOPTED\x10\x04\x12\x1b\n" +
+	"\x17ENSURE_OUTCOME_DEFERRED\x10\x05*\xbe\x01\n" +
 	"\rDeleteOutcome\x12\x1e\n" +
 	"\x1aDELETE_OUTCOME_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16DELETE_OUTCOME_DELETED\x10\x01\x12\x1b\n" +
 	"\x17DELETE_OUTCOME_DELETING\x10\x02\x12\x19\n" +
 	"\x15DELETE_OUTCOME_ABSENT\x10\x03\x12\x1c\n" +
 	"\x18DELETE_OUTCOME_NOT_OWNED\x10\x04\x12\x1b\n" +
-	"\x17DELETE_OUTCOME_RELEASED\x10\x052\xb9\x06\n" +
+	"\x17DELETE_OUTCOME_RELEASED\x10\x052\xa8\a\n" +
 	"\x13LoadBalancerService\x12h\n" +
 	"\x12EnsureLoadBalancer\x12%.infralb.v1.EnsureLoadBalancerRequest\x1a&.infralb.v1.EnsureLoadBalancerResponse\"\x03\x90\x02\x02\x12h\n" +
 	"\x12DeleteLoadBalancer\x12%.infralb.v1.DeleteLoadBalancerRequest\x1a&.infralb.v1.DeleteLoadBalancerResponse\"\x03\x90\x02\x02\x12S\n" +
 	"\vGetEndpoint\x12\x1e.infralb.v1.GetEndpointRequest\x1a\x1f.infralb.v1.GetEndpointResponse\"\x03\x90\x02\x01\x12[\n" +
-	"\rWatchEndpoint\x12 .infralb.v1.WatchEndpointRequest\x1a!.infralb.v1.WatchEndpointResponse\"\x03\x90\x02\x010\x01\x12g\n" +
-	"\x11WatchLoadBalancer\x12$.infralb.v1.WatchLoadBalancerRequest\x1a%.infralb.v1.WatchLoadBalancerResponse\"\x03\x90\x02\x010\x01\x12e\n" +
+	"\rWatchEndpoint\x12 .infralb.v1.WatchEndpointRequest\x1a!.infralb.v1.WatchEndpointResponse\"\x03\x90\x02\x010\x01\x12l\n" +
+	"\x12WatchLoadBalancers\x12%.infralb.v1.WatchLoadBalancersRequest\x1a&.infralb.v1.WatchLoadBalancersResponse\"\x03\x90\x02\x01(\x010\x01\x12e\n" +
 	"\x11ListLoadBalancers\x12$.infralb.v1.ListLoadBalancersRequest\x1a%.infralb.v1.ListLoadBalancersResponse\"\x03\x90\x02\x01\x12h\n" +
-	"\x12PruneLoadBalancers\x12%.infralb.v1.PruneLoadBalancersRequest\x1a&.infralb.v1.PruneLoadBalancersResponse\"\x03\x90\x02\x02\x12b\n" +
+	"\x12PruneLoadBalancers\x12%.infralb.v1.PruneLoadBalancersRequest\x1a&.infralb.v1.PruneLoadBalancersResponse\"\x03\x90\x02\x02\x12h\n" +
+	"\x12ClaimLoadBalancers\x12%.infralb.v1.ClaimLoadBalancersRequest\x1a&.infralb.v1.ClaimLoadBalancersResponse\"\x03\x90\x02\x02\x12b\n" +
 	"\x10CheckCredentials\x12#.infralb.v1.CheckCredentialsRequest\x1a$.infralb.v1.CheckCredentialsResponse\"\x03\x90\x02\x01B\x94\x01\n" +
 	"\x0ecom.infralb.v1B\x11LoadBalancerProtoP\x01Z&infralb.io/go/gen/infralb/v1;infralbv1\xa2\x02\x03IXX\xaa\x02\n" +
 	"Infralb.V1\xca\x02\n" +
@@ -3537,147 +4080,163 @@ func file_infralb_v1_load_balancer_proto_rawDescGZIP() []byte {
 	return file_infralb_v1_load_balancer_proto_rawDescData
 }
 
-var file_infralb_v1_load_balancer_proto_enumTypes = make([]protoimpl.EnumInfo, 11)
-var file_infralb_v1_load_balancer_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
+var file_infralb_v1_load_balancer_proto_enumTypes = make([]protoimpl.EnumInfo, 12)
+var file_infralb_v1_load_balancer_proto_msgTypes = make([]protoimpl.MessageInfo, 41)
 var file_infralb_v1_load_balancer_proto_goTypes = []any{
-	(ServiceType)(0),                   // 0: infralb.v1.ServiceType
-	(Protocol)(0),                      // 1: infralb.v1.Protocol
-	(TrafficPolicy)(0),                 // 2: infralb.v1.TrafficPolicy
-	(IpFamily)(0),                      // 3: infralb.v1.IpFamily
-	(IpFamilyPolicy)(0),                // 4: infralb.v1.IpFamilyPolicy
-	(State)(0),                         // 5: infralb.v1.State
-	(AddressKind)(0),                   // 6: infralb.v1.AddressKind
-	(Severity)(0),                      // 7: infralb.v1.Severity
-	(Stage)(0),                         // 8: infralb.v1.Stage
-	(EnsureOutcome)(0),                 // 9: infralb.v1.EnsureOutcome
-	(DeleteOutcome)(0),                 // 10: infralb.v1.DeleteOutcome
-	(*LoadBalancerRef)(nil),            // 11: infralb.v1.LoadBalancerRef
-	(*Owner)(nil),                      // 12: infralb.v1.Owner
-	(*SecretRef)(nil),                  // 13: infralb.v1.SecretRef
-	(*LoadBalancerSpec)(nil),           // 14: infralb.v1.LoadBalancerSpec
-	(*VmBackends)(nil),                 // 15: infralb.v1.VmBackends
-	(*Port)(nil),                       // 16: infralb.v1.Port
-	(*LoadBalancer)(nil),               // 17: infralb.v1.LoadBalancer
-	(*Ingress)(nil),                    // 18: infralb.v1.Ingress
-	(*PortStatus)(nil),                 // 19: infralb.v1.PortStatus
-	(*BackendCount)(nil),               // 20: infralb.v1.BackendCount
-	(*Endpoint)(nil),                   // 21: infralb.v1.Endpoint
-	(*Address)(nil),                    // 22: infralb.v1.Address
-	(*Finding)(nil),                    // 23: infralb.v1.Finding
-	(*EnsureLoadBalancerRequest)(nil),  // 24: infralb.v1.EnsureLoadBalancerRequest
-	(*ServiceMatch)(nil),               // 25: infralb.v1.ServiceMatch
-	(*EnsureLoadBalancerResponse)(nil), // 26: infralb.v1.EnsureLoadBalancerResponse
-	(*DeleteLoadBalancerRequest)(nil),  // 27: infralb.v1.DeleteLoadBalancerRequest
-	(*DeleteLoadBalancerResponse)(nil), // 28: infralb.v1.DeleteLoadBalancerResponse
-	(*GetEndpointRequest)(nil),         // 29: infralb.v1.GetEndpointRequest
-	(*GetEndpointResponse)(nil),        // 30: infralb.v1.GetEndpointResponse
-	(*WatchEndpointRequest)(nil),       // 31: infralb.v1.WatchEndpointRequest
-	(*WatchEndpointResponse)(nil),      // 32: infralb.v1.WatchEndpointResponse
-	(*WatchLoadBalancerRequest)(nil),   // 33: infralb.v1.WatchLoadBalancerRequest
-	(*WatchLoadBalancerResponse)(nil),  // 34: infralb.v1.WatchLoadBalancerResponse
-	(*ListLoadBalancersRequest)(nil),   // 35: infralb.v1.ListLoadBalancersRequest
-	(*ListLoadBalancersResponse)(nil),  // 36: infralb.v1.ListLoadBalancersResponse
-	(*PruneLoadBalancersRequest)(nil),  // 37: infralb.v1.PruneLoadBalancersRequest
-	(*PruneLoadBalancersResponse)(nil), // 38: infralb.v1.PruneLoadBalancersResponse
-	(*CheckCredentialsRequest)(nil),    // 39: infralb.v1.CheckCredentialsRequest
-	(*CheckCredentialsResponse)(nil),   // 40: infralb.v1.CheckCredentialsResponse
-	(*Permission)(nil),                 // 41: infralb.v1.Permission
-	nil,                                // 42: infralb.v1.LoadBalancerSpec.SelectorEntry
-	nil,                                // 43: infralb.v1.LoadBalancerSpec.LabelsEntry
-	nil,                                // 44: infralb.v1.LoadBalancerSpec.AnnotationsEntry
-	nil,                                // 45: infralb.v1.LoadBalancer.ClusterLabelsEntry
-	nil,                                // 46: infralb.v1.ServiceMatch.SelectorEntry
-	nil,                                // 47: infralb.v1.ServiceMatch.LabelsEntry
-	(*durationpb.Duration)(nil),        // 48: google.protobuf.Duration
+	(AddressPolicy)(0),                 // 0: infralb.v1.AddressPolicy
+	(ServiceType)(0),                   // 1: infralb.v1.ServiceType
+	(Protocol)(0),                      // 2: infralb.v1.Protocol
+	(TrafficPolicy)(0),                 // 3: infralb.v1.TrafficPolicy
+	(IpFamily)(0),                      // 4: infralb.v1.IpFamily
+	(IpFamilyPolicy)(0),                // 5: infralb.v1.IpFamilyPolicy
+	(State)(0),                         // 6: infralb.v1.State
+	(AddressKind)(0),                   // 7: infralb.v1.AddressKind
+	(Severity)(0),                      // 8: infralb.v1.Severity
+	(Stage)(0),                         // 9: infralb.v1.Stage
+	(EnsureOutcome)(0),                 // 10: infralb.v1.EnsureOutcome
+	(DeleteOutcome)(0),                 // 11: infralb.v1.DeleteOutcome
+	(*LoadBalancerRef)(nil),            // 12: infralb.v1.LoadBalancerRef
+	(*Owner)(nil),                      // 13: infralb.v1.Owner
+	(*SecretRef)(nil),                  // 14: infralb.v1.SecretRef
+	(*LoadBalancerSpec)(nil),           // 15: infralb.v1.LoadBalancerSpec
+	(*VmBackends)(nil),                 // 16: infralb.v1.VmBackends
+	(*Port)(nil),                       // 17: infralb.v1.Port
+	(*LoadBalancer)(nil),               // 18: infralb.v1.LoadBalancer
+	(*Ingress)(nil),                    // 19: infralb.v1.Ingress
+	(*PortStatus)(nil),                 // 20: infralb.v1.PortStatus
+	(*BackendCount)(nil),               // 21: infralb.v1.BackendCount
+	(*Endpoint)(nil),                   // 22: infralb.v1.Endpoint
+	(*Address)(nil),                    // 23: infralb.v1.Address
+	(*Finding)(nil),                    // 24: infralb.v1.Finding
+	(*EnsureLoadBalancerRequest)(nil),  // 25: infralb.v1.EnsureLoadBalancerRequest
+	(*ServiceMatch)(nil),               // 26: infralb.v1.ServiceMatch
+	(*EnsureLoadBalancerResponse)(nil), // 27: infralb.v1.EnsureLoadBalancerResponse
+	(*DeleteLoadBalancerRequest)(nil),  // 28: infralb.v1.DeleteLoadBalancerRequest
+	(*DeleteLoadBalancerResponse)(nil), // 29: infralb.v1.DeleteLoadBalancerResponse
+	(*GetEndpointRequest)(nil),         // 30: infralb.v1.GetEndpointRequest
+	(*GetEndpointResponse)(nil),        // 31: infralb.v1.GetEndpointResponse
+	(*WatchEndpointRequest)(nil),       // 32: infralb.v1.WatchEndpointRequest
+	(*WatchEndpointResponse)(nil),      // 33: infralb.v1.WatchEndpointResponse
+	(*WatchLoadBalancersRequest)(nil),  // 34: infralb.v1.WatchLoadBalancersRequest
+	(*WatchLoadBalancersResponse)(nil), // 35: infralb.v1.WatchLoadBalancersResponse
+	(*WatchError)(nil),                 // 36: infralb.v1.WatchError
+	(*ListLoadBalancersRequest)(nil),   // 37: infralb.v1.ListLoadBalancersRequest
+	(*ListLoadBalancersResponse)(nil),  // 38: infralb.v1.ListLoadBalancersResponse
+	(*PruneLoadBalancersRequest)(nil),  // 39: infralb.v1.PruneLoadBalancersRequest
+	(*PruneLoadBalancersResponse)(nil), // 40: infralb.v1.PruneLoadBalancersResponse
+	(*ClaimLoadBalancersRequest)(nil),  // 41: infralb.v1.ClaimLoadBalancersRequest
+	(*ClaimLoadBalancersResponse)(nil), // 42: infralb.v1.ClaimLoadBalancersResponse
+	(*CheckCredentialsRequest)(nil),    // 43: infralb.v1.CheckCredentialsRequest
+	(*CheckCredentialsResponse)(nil),   // 44: infralb.v1.CheckCredentialsResponse
+	(*Permission)(nil),                 // 45: infralb.v1.Permission
+	nil,                                // 46: infralb.v1.LoadBalancerSpec.SelectorEntry
+	nil,                                // 47: infralb.v1.LoadBalancerSpec.LabelsEntry
+	nil,                                // 48: infralb.v1.LoadBalancerSpec.AnnotationsEntry
+	nil,                                // 49: infralb.v1.LoadBalancer.ClusterLabelsEntry
+	nil,                                // 50: infralb.v1.ServiceMatch.SelectorEntry
+	nil,                                // 51: infralb.v1.ServiceMatch.LabelsEntry
+	nil,                                // 52: infralb.v1.DeleteLoadBalancerRequest.SelectorEntry
+	(*durationpb.Duration)(nil),        // 53: google.protobuf.Duration
 }
 var file_infralb_v1_load_balancer_proto_depIdxs = []int32{
-	12, // 0: infralb.v1.LoadBalancerRef.owner:type_name -> infralb.v1.Owner
-	13, // 1: infralb.v1.LoadBalancerRef.kubeconfig_secret:type_name -> infralb.v1.SecretRef
-	0,  // 2: infralb.v1.LoadBalancerSpec.type:type_name -> infralb.v1.ServiceType
-	16, // 3: infralb.v1.LoadBalancerSpec.ports:type_name -> infralb.v1.Port
-	42, // 4: infralb.v1.LoadBalancerSpec.selector:type_name -> infralb.v1.LoadBalancerSpec.SelectorEntry
-	43, // 5: infralb.v1.LoadBalancerSpec.labels:type_name -> infralb.v1.LoadBalancerSpec.LabelsEntry
-	44, // 6: infralb.v1.LoadBalancerSpec.annotations:type_name -> infralb.v1.LoadBalancerSpec.AnnotationsEntry
-	2,  // 7: infralb.v1.LoadBalancerSpec.external_traffic_policy:type_name -> infralb.v1.TrafficPolicy
-	3,  // 8: infralb.v1.LoadBalancerSpec.ip_families:type_name -> infralb.v1.IpFamily
-	15, // 9: infralb.v1.LoadBalancerSpec.vm_backends:type_name -> infralb.v1.VmBackends
-	4,  // 10: infralb.v1.LoadBalancerSpec.ip_family_policy:type_name -> infralb.v1.IpFamilyPolicy
-	1,  // 11: infralb.v1.Port.protocol:type_name -> infralb.v1.Protocol
-	11, // 12: infralb.v1.LoadBalancer.ref:type_name -> infralb.v1.LoadBalancerRef
-	5,  // 13: infralb.v1.LoadBalancer.state:type_name -> infralb.v1.State
-	21, // 14: infralb.v1.LoadBalancer.endpoint:type_name -> infralb.v1.Endpoint
-	22, // 15: infralb.v1.LoadBalancer.addresses:type_name -> infralb.v1.Address
-	16, // 16: infralb.v1.LoadBalancer.ports:type_name -> infralb.v1.Port
-	23, // 17: infralb.v1.LoadBalancer.findings:type_name -> infralb.v1.Finding
-	0,  // 18: infralb.v1.LoadBalancer.type:type_name -> infralb.v1.ServiceType
-	20, // 19: infralb.v1.LoadBalancer.backends:type_name -> infralb.v1.BackendCount
-	22, // 20: infralb.v1.LoadBalancer.published_address:type_name -> infralb.v1.Address
-	18, // 21: infralb.v1.LoadBalancer.ingresses:type_name -> infralb.v1.Ingress
-	45, // 22: infralb.v1.LoadBalancer.cluster_labels:type_name -> infralb.v1.LoadBalancer.ClusterLabelsEntry
-	19, // 23: infralb.v1.Ingress.ports:type_name -> infralb.v1.PortStatus
-	1,  // 24: infralb.v1.PortStatus.protocol:type_name -> infralb.v1.Protocol
-	6,  // 25: infralb.v1.Address.kind:type_name -> infralb.v1.AddressKind
-	21, // 26: infralb.v1.Address.endpoint:type_name -> infralb.v1.Endpoint
-	7,  // 27: infralb.v1.Finding.severity:type_name -> infralb.v1.Severity
-	8,  // 28: infralb.v1.Finding.stage:type_name -> infralb.v1.Stage
-	11, // 29: infralb.v1.EnsureLoadBalancerRequest.ref:type_name -> infralb.v1.LoadBalancerRef
-	14, // 30: infralb.v1.EnsureLoadBalancerRequest.spec:type_name -> infralb.v1.LoadBalancerSpec
-	48, // 31: infralb.v1.EnsureLoadBalancerRequest.wait:type_name -> google.protobuf.Duration
-	22, // 32: infralb.v1.EnsureLoadBalancerRequest.published_address:type_name -> infralb.v1.Address
-	25, // 33: infralb.v1.EnsureLoadBalancerRequest.adopt_if:type_name -> infralb.v1.ServiceMatch
-	21, // 34: infralb.v1.EnsureLoadBalancerRequest.endpoint_in_use:type_name -> infralb.v1.Endpoint
-	46, // 35: infralb.v1.ServiceMatch.selector:type_name -> infralb.v1.ServiceMatch.SelectorEntry
-	47, // 36: infralb.v1.ServiceMatch.labels:type_name -> infralb.v1.ServiceMatch.LabelsEntry
-	17, // 37: infralb.v1.EnsureLoadBalancerResponse.load_balancer:type_name -> infralb.v1.LoadBalancer
-	9,  // 38: infralb.v1.EnsureLoadBalancerResponse.outcome:type_name -> infralb.v1.EnsureOutcome
-	48, // 39: infralb.v1.EnsureLoadBalancerResponse.retry_after:type_name -> google.protobuf.Duration
-	11, // 40: infralb.v1.DeleteLoadBalancerRequest.ref:type_name -> infralb.v1.LoadBalancerRef
-	48, // 41: infralb.v1.DeleteLoadBalancerRequest.wait:type_name -> google.protobuf.Duration
-	25, // 42: infralb.v1.DeleteLoadBalancerRequest.adopt_if:type_name -> infralb.v1.ServiceMatch
-	10, // 43: infralb.v1.DeleteLoadBalancerResponse.outcome:type_name -> infralb.v1.DeleteOutcome
-	23, // 44: infralb.v1.DeleteLoadBalancerResponse.findings:type_name -> infralb.v1.Finding
-	48, // 45: infralb.v1.DeleteLoadBalancerResponse.retry_after:type_name -> google.protobuf.Duration
-	11, // 46: infralb.v1.GetEndpointRequest.ref:type_name -> infralb.v1.LoadBalancerRef
-	48, // 47: infralb.v1.GetEndpointRequest.wait:type_name -> google.protobuf.Duration
-	22, // 48: infralb.v1.GetEndpointRequest.published_address:type_name -> infralb.v1.Address
-	21, // 49: infralb.v1.GetEndpointRequest.endpoint_in_use:type_name -> infralb.v1.Endpoint
-	17, // 50: infralb.v1.GetEndpointResponse.load_balancer:type_name -> infralb.v1.LoadBalancer
-	11, // 51: infralb.v1.WatchEndpointRequest.ref:type_name -> infralb.v1.LoadBalancerRef
-	17, // 52: infralb.v1.WatchEndpointResponse.load_balancer:type_name -> infralb.v1.LoadBalancer
-	11, // 53: infralb.v1.WatchLoadBalancerRequest.ref:type_name -> infralb.v1.LoadBalancerRef
-	17, // 54: infralb.v1.WatchLoadBalancerResponse.load_balancer:type_name -> infralb.v1.LoadBalancer
-	12, // 55: infralb.v1.ListLoadBalancersRequest.owner:type_name -> infralb.v1.Owner
-	13, // 56: infralb.v1.ListLoadBalancersRequest.kubeconfig_secret:type_name -> infralb.v1.SecretRef
-	17, // 57: infralb.v1.ListLoadBalancersResponse.load_balancers:type_name -> infralb.v1.LoadBalancer
-	12, // 58: infralb.v1.PruneLoadBalancersRequest.owner:type_name -> infralb.v1.Owner
-	13, // 59: infralb.v1.PruneLoadBalancersRequest.kubeconfig_secret:type_name -> infralb.v1.SecretRef
-	10, // 60: infralb.v1.PruneLoadBalancersResponse.outcome:type_name -> infralb.v1.DeleteOutcome
-	23, // 61: infralb.v1.PruneLoadBalancersResponse.findings:type_name -> infralb.v1.Finding
-	48, // 62: infralb.v1.PruneLoadBalancersResponse.retry_after:type_name -> google.protobuf.Duration
-	11, // 63: infralb.v1.CheckCredentialsRequest.ref:type_name -> infralb.v1.LoadBalancerRef
-	41, // 64: infralb.v1.CheckCredentialsResponse.missing:type_name -> infralb.v1.Permission
-	7,  // 65: infralb.v1.Permission.severity:type_name -> infralb.v1.Severity
-	24, // 66: infralb.v1.LoadBalancerService.EnsureLoadBalancer:input_type -> infralb.v1.EnsureLoadBalancerRequest
-	27, // 67: infralb.v1.LoadBalancerService.DeleteLoadBalancer:input_type -> infralb.v1.DeleteLoadBalancerRequest
-	29, // 68: infralb.v1.LoadBalancerService.GetEndpoint:input_type -> infralb.v1.GetEndpointRequest
-	31, // 69: infralb.v1.LoadBalancerService.WatchEndpoint:input_type -> infralb.v1.WatchEndpointRequest
-	33, // 70: infralb.v1.LoadBalancerService.WatchLoadBalancer:input_type -> infralb.v1.WatchLoadBalancerRequest
-	35, // 71: infralb.v1.LoadBalancerService.ListLoadBalancers:input_type -> infralb.v1.ListLoadBalancersRequest
-	37, // 72: infralb.v1.LoadBalancerService.PruneLoadBalancers:input_type -> infralb.v1.PruneLoadBalancersRequest
-	39, // 73: infralb.v1.LoadBalancerService.CheckCredentials:input_type -> infralb.v1.CheckCredentialsRequest
-	26, // 74: infralb.v1.LoadBalancerService.EnsureLoadBalancer:output_type -> infralb.v1.EnsureLoadBalancerResponse
-	28, // 75: infralb.v1.LoadBalancerService.DeleteLoadBalancer:output_type -> infralb.v1.DeleteLoadBalancerResponse
-	30, // 76: infralb.v1.LoadBalancerService.GetEndpoint:output_type -> infralb.v1.GetEndpointResponse
-	32, // 77: infralb.v1.LoadBalancerService.WatchEndpoint:output_type -> infralb.v1.WatchEndpointResponse
-	34, // 78: infralb.v1.LoadBalancerService.WatchLoadBalancer:output_type -> infralb.v1.WatchLoadBalancerResponse
-	36, // 79: infralb.v1.LoadBalancerService.ListLoadBalancers:output_type -> infralb.v1.ListLoadBalancersResponse
-	38, // 80: infralb.v1.LoadBalancerService.PruneLoadBalancers:output_type -> infralb.v1.PruneLoadBalancersResponse
-	40, // 81: infralb.v1.LoadBalancerService.CheckCredentials:output_type -> infralb.v1.CheckCredentialsResponse
-	74, // [74:82] is the sub-list for method output_type
-	66, // [66:74] is the sub-list for method input_type
-	66, // [66:66] is the sub-list for extension type_name
-	66, // [66:66] is the sub-list for extension extendee
-	0,  // [0:66] is the sub-list for field type_name
+	13, // 0: infralb.v1.LoadBalancerRef.owner:type_name -> infralb.v1.Owner
+	14, // 1: infralb.v1.LoadBalancerRef.kubeconfig_secret:type_name -> infralb.v1.SecretRef
+	1,  // 2: infralb.v1.LoadBalancerSpec.type:type_name -> infralb.v1.ServiceType
+	17, // 3: infralb.v1.LoadBalancerSpec.ports:type_name -> infralb.v1.Port
+	46, // 4: infralb.v1.LoadBalancerSpec.selector:type_name -> infralb.v1.LoadBalancerSpec.SelectorEntry
+	47, // 5: infralb.v1.LoadBalancerSpec.labels:type_name -> infralb.v1.LoadBalancerSpec.LabelsEntry
+	48, // 6: infralb.v1.LoadBalancerSpec.annotations:type_name -> infralb.v1.LoadBalancerSpec.AnnotationsEntry
+	3,  // 7: infralb.v1.LoadBalancerSpec.external_traffic_policy:type_name -> infralb.v1.TrafficPolicy
+	4,  // 8: infralb.v1.LoadBalancerSpec.ip_families:type_name -> infralb.v1.IpFamily
+	16, // 9: infralb.v1.LoadBalancerSpec.vm_backends:type_name -> infralb.v1.VmBackends
+	5,  // 10: infralb.v1.LoadBalancerSpec.ip_family_policy:type_name -> infralb.v1.IpFamilyPolicy
+	0,  // 11: infralb.v1.LoadBalancerSpec.address_policy:type_name -> infralb.v1.AddressPolicy
+	2,  // 12: infralb.v1.Port.protocol:type_name -> infralb.v1.Protocol
+	12, // 13: infralb.v1.LoadBalancer.ref:type_name -> infralb.v1.LoadBalancerRef
+	6,  // 14: infralb.v1.LoadBalancer.state:type_name -> infralb.v1.State
+	22, // 15: infralb.v1.LoadBalancer.endpoint:type_name -> infralb.v1.Endpoint
+	23, // 16: infralb.v1.LoadBalancer.addresses:type_name -> infralb.v1.Address
+	17, // 17: infralb.v1.LoadBalancer.ports:type_name -> infralb.v1.Port
+	24, // 18: infralb.v1.LoadBalancer.findings:type_name -> infralb.v1.Finding
+	1,  // 19: infralb.v1.LoadBalancer.type:type_name -> infralb.v1.ServiceType
+	21, // 20: infralb.v1.LoadBalancer.backends:type_name -> infralb.v1.BackendCount
+	23, // 21: infralb.v1.LoadBalancer.published_address:type_name -> infralb.v1.Address
+	19, // 22: infralb.v1.LoadBalancer.ingresses:type_name -> infralb.v1.Ingress
+	49, // 23: infralb.v1.LoadBalancer.cluster_labels:type_name -> infralb.v1.LoadBalancer.ClusterLabelsEntry
+	20, // 24: infralb.v1.Ingress.ports:type_name -> infralb.v1.PortStatus
+	2,  // 25: infralb.v1.PortStatus.protocol:type_name -> infralb.v1.Protocol
+	7,  // 26: infralb.v1.Address.kind:type_name -> infralb.v1.AddressKind
+	22, // 27: infralb.v1.Address.endpoint:type_name -> infralb.v1.Endpoint
+	8,  // 28: infralb.v1.Finding.severity:type_name -> infralb.v1.Severity
+	9,  // 29: infralb.v1.Finding.stage:type_name -> infralb.v1.Stage
+	12, // 30: infralb.v1.EnsureLoadBalancerRequest.ref:type_name -> infralb.v1.LoadBalancerRef
+	15, // 31: infralb.v1.EnsureLoadBalancerRequest.spec:type_name -> infralb.v1.LoadBalancerSpec
+	53, // 32: infralb.v1.EnsureLoadBalancerRequest.wait:type_name -> google.protobuf.Duration
+	23, // 33: infralb.v1.EnsureLoadBalancerRequest.published_address:type_name -> infralb.v1.Address
+	26, // 34: infralb.v1.EnsureLoadBalancerRequest.adopt_if:type_name -> infralb.v1.ServiceMatch
+	22, // 35: infralb.v1.EnsureLoadBalancerRequest.endpoint_in_use:type_name -> infralb.v1.Endpoint
+	50, // 36: infralb.v1.ServiceMatch.selector:type_name -> infralb.v1.ServiceMatch.SelectorEntry
+	51, // 37: infralb.v1.ServiceMatch.labels:type_name -> infralb.v1.ServiceMatch.LabelsEntry
+	18, // 38: infralb.v1.EnsureLoadBalancerResponse.load_balancer:type_name -> infralb.v1.LoadBalancer
+	10, // 39: infralb.v1.EnsureLoadBalancerResponse.outcome:type_name -> infralb.v1.EnsureOutcome
+	53, // 40: infralb.v1.EnsureLoadBalancerResponse.retry_after:type_name -> google.protobuf.Duration
+	23, // 41: infralb.v1.EnsureLoadBalancerResponse.forfeited_address:type_name -> infralb.v1.Address
+	12, // 42: infralb.v1.DeleteLoadBalancerRequest.ref:type_name -> infralb.v1.LoadBalancerRef
+	53, // 43: infralb.v1.DeleteLoadBalancerRequest.wait:type_name -> google.protobuf.Duration
+	26, // 44: infralb.v1.DeleteLoadBalancerRequest.adopt_if:type_name -> infralb.v1.ServiceMatch
+	52, // 45: infralb.v1.DeleteLoadBalancerRequest.selector:type_name -> infralb.v1.DeleteLoadBalancerRequest.SelectorEntry
+	11, // 46: infralb.v1.DeleteLoadBalancerResponse.outcome:type_name -> infralb.v1.DeleteOutcome
+	24, // 47: infralb.v1.DeleteLoadBalancerResponse.findings:type_name -> infralb.v1.Finding
+	53, // 48: infralb.v1.DeleteLoadBalancerResponse.retry_after:type_name -> google.protobuf.Duration
+	12, // 49: infralb.v1.GetEndpointRequest.ref:type_name -> infralb.v1.LoadBalancerRef
+	53, // 50: infralb.v1.GetEndpointRequest.wait:type_name -> google.protobuf.Duration
+	23, // 51: infralb.v1.GetEndpointRequest.published_address:type_name -> infralb.v1.Address
+	22, // 52: infralb.v1.GetEndpointRequest.endpoint_in_use:type_name -> infralb.v1.Endpoint
+	18, // 53: infralb.v1.GetEndpointResponse.load_balancer:type_name -> infralb.v1.LoadBalancer
+	12, // 54: infralb.v1.WatchEndpointRequest.ref:type_name -> infralb.v1.LoadBalancerRef
+	18, // 55: infralb.v1.WatchEndpointResponse.load_balancer:type_name -> infralb.v1.LoadBalancer
+	12, // 56: infralb.v1.WatchLoadBalancersRequest.follow:type_name -> infralb.v1.LoadBalancerRef
+	12, // 57: infralb.v1.WatchLoadBalancersRequest.forget:type_name -> infralb.v1.LoadBalancerRef
+	12, // 58: infralb.v1.WatchLoadBalancersResponse.ref:type_name -> infralb.v1.LoadBalancerRef
+	18, // 59: infralb.v1.WatchLoadBalancersResponse.load_balancer:type_name -> infralb.v1.LoadBalancer
+	36, // 60: infralb.v1.WatchLoadBalancersResponse.error:type_name -> infralb.v1.WatchError
+	13, // 61: infralb.v1.ListLoadBalancersRequest.owner:type_name -> infralb.v1.Owner
+	14, // 62: infralb.v1.ListLoadBalancersRequest.kubeconfig_secret:type_name -> infralb.v1.SecretRef
+	18, // 63: infralb.v1.ListLoadBalancersResponse.load_balancers:type_name -> infralb.v1.LoadBalancer
+	13, // 64: infralb.v1.PruneLoadBalancersRequest.owner:type_name -> infralb.v1.Owner
+	14, // 65: infralb.v1.PruneLoadBalancersRequest.kubeconfig_secret:type_name -> infralb.v1.SecretRef
+	11, // 66: infralb.v1.PruneLoadBalancersResponse.outcome:type_name -> infralb.v1.DeleteOutcome
+	24, // 67: infralb.v1.PruneLoadBalancersResponse.findings:type_name -> infralb.v1.Finding
+	53, // 68: infralb.v1.PruneLoadBalancersResponse.retry_after:type_name -> google.protobuf.Duration
+	13, // 69: infralb.v1.ClaimLoadBalancersRequest.owner:type_name -> infralb.v1.Owner
+	14, // 70: infralb.v1.ClaimLoadBalancersRequest.kubeconfig_secret:type_name -> infralb.v1.SecretRef
+	53, // 71: infralb.v1.ClaimLoadBalancersResponse.creates_end_in:type_name -> google.protobuf.Duration
+	12, // 72: infralb.v1.CheckCredentialsRequest.ref:type_name -> infralb.v1.LoadBalancerRef
+	45, // 73: infralb.v1.CheckCredentialsResponse.missing:type_name -> infralb.v1.Permission
+	8,  // 74: infralb.v1.Permission.severity:type_name -> infralb.v1.Severity
+	25, // 75: infralb.v1.LoadBalancerService.EnsureLoadBalancer:input_type -> infralb.v1.EnsureLoadBalancerRequest
+	28, // 76: infralb.v1.LoadBalancerService.DeleteLoadBalancer:input_type -> infralb.v1.DeleteLoadBalancerRequest
+	30, // 77: infralb.v1.LoadBalancerService.GetEndpoint:input_type -> infralb.v1.GetEndpointRequest
+	32, // 78: infralb.v1.LoadBalancerService.WatchEndpoint:input_type -> infralb.v1.WatchEndpointRequest
+	34, // 79: infralb.v1.LoadBalancerService.WatchLoadBalancers:input_type -> infralb.v1.WatchLoadBalancersRequest
+	37, // 80: infralb.v1.LoadBalancerService.ListLoadBalancers:input_type -> infralb.v1.ListLoadBalancersRequest
+	39, // 81: infralb.v1.LoadBalancerService.PruneLoadBalancers:input_type -> infralb.v1.PruneLoadBalancersRequest
+	41, // 82: infralb.v1.LoadBalancerService.ClaimLoadBalancers:input_type -> infralb.v1.ClaimLoadBalancersRequest
+	43, // 83: infralb.v1.LoadBalancerService.CheckCredentials:input_type -> infralb.v1.CheckCredentialsRequest
+	27, // 84: infralb.v1.LoadBalancerService.EnsureLoadBalancer:output_type -> infralb.v1.EnsureLoadBalancerResponse
+	29, // 85: infralb.v1.LoadBalancerService.DeleteLoadBalancer:output_type -> infralb.v1.DeleteLoadBalancerResponse
+	31, // 86: infralb.v1.LoadBalancerService.GetEndpoint:output_type -> infralb.v1.GetEndpointResponse
+	33, // 87: infralb.v1.LoadBalancerService.WatchEndpoint:output_type -> infralb.v1.WatchEndpointResponse
+	35, // 88: infralb.v1.LoadBalancerService.WatchLoadBalancers:output_type -> infralb.v1.WatchLoadBalancersResponse
+	38, // 89: infralb.v1.LoadBalancerService.ListLoadBalancers:output_type -> infralb.v1.ListLoadBalancersResponse
+	40, // 90: infralb.v1.LoadBalancerService.PruneLoadBalancers:output_type -> infralb.v1.PruneLoadBalancersResponse
+	42, // 91: infralb.v1.LoadBalancerService.ClaimLoadBalancers:output_type -> infralb.v1.ClaimLoadBalancersResponse
+	44, // 92: infralb.v1.LoadBalancerService.CheckCredentials:output_type -> infralb.v1.CheckCredentialsResponse
+	84, // [84:93] is the sub-list for method output_type
+	75, // [75:84] is the sub-list for method input_type
+	75, // [75:75] is the sub-list for extension type_name
+	75, // [75:75] is the sub-list for extension extendee
+	0,  // [0:75] is the sub-list for field type_name
 }
 
 func init() { file_infralb_v1_load_balancer_proto_init() }
@@ -3686,13 +4245,17 @@ func file_infralb_v1_load_balancer_proto_init() {
 		return
 	}
 	file_infralb_v1_load_balancer_proto_msgTypes[3].OneofWrappers = []any{}
+	file_infralb_v1_load_balancer_proto_msgTypes[13].OneofWrappers = []any{}
+	file_infralb_v1_load_balancer_proto_msgTypes[16].OneofWrappers = []any{}
+	file_infralb_v1_load_balancer_proto_msgTypes[18].OneofWrappers = []any{}
+	file_infralb_v1_load_balancer_proto_msgTypes[27].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_infralb_v1_load_balancer_proto_rawDesc), len(file_infralb_v1_load_balancer_proto_rawDesc)),
-			NumEnums:      11,
-			NumMessages:   37,
+			NumEnums:      12,
+			NumMessages:   41,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

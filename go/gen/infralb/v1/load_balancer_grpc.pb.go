@@ -23,9 +23,10 @@ const (
 	LoadBalancerService_DeleteLoadBalancer_FullMethodName = "/infralb.v1.LoadBalancerService/DeleteLoadBalancer"
 	LoadBalancerService_GetEndpoint_FullMethodName        = "/infralb.v1.LoadBalancerService/GetEndpoint"
 	LoadBalancerService_WatchEndpoint_FullMethodName      = "/infralb.v1.LoadBalancerService/WatchEndpoint"
-	LoadBalancerService_WatchLoadBalancer_FullMethodName  = "/infralb.v1.LoadBalancerService/WatchLoadBalancer"
+	LoadBalancerService_WatchLoadBalancers_FullMethodName = "/infralb.v1.LoadBalancerService/WatchLoadBalancers"
 	LoadBalancerService_ListLoadBalancers_FullMethodName  = "/infralb.v1.LoadBalancerService/ListLoadBalancers"
 	LoadBalancerService_PruneLoadBalancers_FullMethodName = "/infralb.v1.LoadBalancerService/PruneLoadBalancers"
+	LoadBalancerService_ClaimLoadBalancers_FullMethodName = "/infralb.v1.LoadBalancerService/ClaimLoadBalancers"
 	LoadBalancerService_CheckCredentials_FullMethodName   = "/infralb.v1.LoadBalancerService/CheckCredentials"
 )
 
@@ -39,12 +40,16 @@ const (
 // state of its own: a load balancer is its Service. A failed call carries a
 // google.rpc.ErrorInfo whose reason a program can branch on. A wait ends before
 // the call's deadline. A controller retries FAILED_PRECONDITION with backoff.
+//
+// A ref and a spec are enough to keep a load balancer's address. A controller also
+// stores one opaque `placement`, which remembers a Service that is gone: it sends
+// the one that it has, stores the reply's if that differs, and calls again.
 type LoadBalancerServiceClient interface {
 	// Makes the Service match the spec, creating its namespace where that is missing.
 	// An address that has not arrived yet is no error: the reply is PENDING and says why.
 	// While an earlier Service of this name is still going, the reply is DELETING.
 	EnsureLoadBalancer(ctx context.Context, in *EnsureLoadBalancerRequest, opts ...grpc.CallOption) (*EnsureLoadBalancerResponse, error)
-	// Deletes the Service if it is this owner's, and leaves any other alone.
+	// Deletes the Service if it is this owner's in this management cluster, and leaves any other alone.
 	DeleteLoadBalancer(ctx context.Context, in *DeleteLoadBalancerRequest, opts ...grpc.CallOption) (*DeleteLoadBalancerResponse, error)
 	// Says where a Service is reached. It also reads a Service that infralb did not make.
 	GetEndpoint(ctx context.Context, in *GetEndpointRequest, opts ...grpc.CallOption) (*GetEndpointResponse, error)
@@ -52,12 +57,18 @@ type LoadBalancerServiceClient interface {
 	// A slow reader skips to the newest. Ends with UNAVAILABLE when the server can no
 	// longer follow it, or the credentials change.
 	WatchEndpoint(ctx context.Context, in *WatchEndpointRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchEndpointResponse], error)
-	// As WatchEndpoint, and can follow the backends too.
-	WatchLoadBalancer(ctx context.Context, in *WatchLoadBalancerRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchLoadBalancerResponse], error)
+	// Follows many load balancers on one stream, each as WatchEndpoint would. One that cannot be
+	// followed gets its error in a message and is tried again, while the rest go on. One with
+	// INVALID_FIELD or OVERLOADED has to be named again. The stream stays open after the caller's
+	// last message.
+	WatchLoadBalancers(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[WatchLoadBalancersRequest, WatchLoadBalancersResponse], error)
 	// Lists the load balancers that infralb manages on one infra cluster.
 	ListLoadBalancers(ctx context.Context, in *ListLoadBalancersRequest, opts ...grpc.CallOption) (*ListLoadBalancersResponse, error)
 	// Deletes all of one owner's load balancers on one infra cluster.
 	PruneLoadBalancers(ctx context.Context, in *PruneLoadBalancersRequest, opts ...grpc.CallOption) (*PruneLoadBalancersResponse, error)
+	// Records this management cluster on all of one owner's load balancers, as an Ensure does on
+	// one. It is for an owner with an `owner_placement`, after a move or a restore.
+	ClaimLoadBalancers(ctx context.Context, in *ClaimLoadBalancersRequest, opts ...grpc.CallOption) (*ClaimLoadBalancersResponse, error)
 	// Tries the credentials on the infra cluster, and says which permissions they lack.
 	CheckCredentials(ctx context.Context, in *CheckCredentialsRequest, opts ...grpc.CallOption) (*CheckCredentialsResponse, error)
 }
@@ -119,24 +130,18 @@ func (c *loadBalancerServiceClient) WatchEndpoint(ctx context.Context, in *Watch
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type LoadBalancerService_WatchEndpointClient = grpc.ServerStreamingClient[WatchEndpointResponse]
 
-func (c *loadBalancerServiceClient) WatchLoadBalancer(ctx context.Context, in *WatchLoadBalancerRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchLoadBalancerResponse], error) {
+func (c *loadBalancerServiceClient) WatchLoadBalancers(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[WatchLoadBalancersRequest, WatchLoadBalancersResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &LoadBalancerService_ServiceDesc.Streams[1], LoadBalancerService_WatchLoadBalancer_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &LoadBalancerService_ServiceDesc.Streams[1], LoadBalancerService_WatchLoadBalancers_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
-	x := &grpc.GenericClientStream[WatchLoadBalancerRequest, WatchLoadBalancerResponse]{ClientStream: stream}
-	if err := x.ClientStream.SendMsg(in); err != nil {
-		return nil, err
-	}
-	if err := x.ClientStream.CloseSend(); err != nil {
-		return nil, err
-	}
+	x := &grpc.GenericClientStream[WatchLoadBalancersRequest, WatchLoadBalancersResponse]{ClientStream: stream}
 	return x, nil
 }
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
-type LoadBalancerService_WatchLoadBalancerClient = grpc.ServerStreamingClient[WatchLoadBalancerResponse]
+type LoadBalancerService_WatchLoadBalancersClient = grpc.BidiStreamingClient[WatchLoadBalancersRequest, WatchLoadBalancersResponse]
 
 func (c *loadBalancerServiceClient) ListLoadBalancers(ctx context.Context, in *ListLoadBalancersRequest, opts ...grpc.CallOption) (*ListLoadBalancersResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
@@ -152,6 +157,16 @@ func (c *loadBalancerServiceClient) PruneLoadBalancers(ctx context.Context, in *
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(PruneLoadBalancersResponse)
 	err := c.cc.Invoke(ctx, LoadBalancerService_PruneLoadBalancers_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *loadBalancerServiceClient) ClaimLoadBalancers(ctx context.Context, in *ClaimLoadBalancersRequest, opts ...grpc.CallOption) (*ClaimLoadBalancersResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ClaimLoadBalancersResponse)
+	err := c.cc.Invoke(ctx, LoadBalancerService_ClaimLoadBalancers_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -178,12 +193,16 @@ func (c *loadBalancerServiceClient) CheckCredentials(ctx context.Context, in *Ch
 // state of its own: a load balancer is its Service. A failed call carries a
 // google.rpc.ErrorInfo whose reason a program can branch on. A wait ends before
 // the call's deadline. A controller retries FAILED_PRECONDITION with backoff.
+//
+// A ref and a spec are enough to keep a load balancer's address. A controller also
+// stores one opaque `placement`, which remembers a Service that is gone: it sends
+// the one that it has, stores the reply's if that differs, and calls again.
 type LoadBalancerServiceServer interface {
 	// Makes the Service match the spec, creating its namespace where that is missing.
 	// An address that has not arrived yet is no error: the reply is PENDING and says why.
 	// While an earlier Service of this name is still going, the reply is DELETING.
 	EnsureLoadBalancer(context.Context, *EnsureLoadBalancerRequest) (*EnsureLoadBalancerResponse, error)
-	// Deletes the Service if it is this owner's, and leaves any other alone.
+	// Deletes the Service if it is this owner's in this management cluster, and leaves any other alone.
 	DeleteLoadBalancer(context.Context, *DeleteLoadBalancerRequest) (*DeleteLoadBalancerResponse, error)
 	// Says where a Service is reached. It also reads a Service that infralb did not make.
 	GetEndpoint(context.Context, *GetEndpointRequest) (*GetEndpointResponse, error)
@@ -191,12 +210,18 @@ type LoadBalancerServiceServer interface {
 	// A slow reader skips to the newest. Ends with UNAVAILABLE when the server can no
 	// longer follow it, or the credentials change.
 	WatchEndpoint(*WatchEndpointRequest, grpc.ServerStreamingServer[WatchEndpointResponse]) error
-	// As WatchEndpoint, and can follow the backends too.
-	WatchLoadBalancer(*WatchLoadBalancerRequest, grpc.ServerStreamingServer[WatchLoadBalancerResponse]) error
+	// Follows many load balancers on one stream, each as WatchEndpoint would. One that cannot be
+	// followed gets its error in a message and is tried again, while the rest go on. One with
+	// INVALID_FIELD or OVERLOADED has to be named again. The stream stays open after the caller's
+	// last message.
+	WatchLoadBalancers(grpc.BidiStreamingServer[WatchLoadBalancersRequest, WatchLoadBalancersResponse]) error
 	// Lists the load balancers that infralb manages on one infra cluster.
 	ListLoadBalancers(context.Context, *ListLoadBalancersRequest) (*ListLoadBalancersResponse, error)
 	// Deletes all of one owner's load balancers on one infra cluster.
 	PruneLoadBalancers(context.Context, *PruneLoadBalancersRequest) (*PruneLoadBalancersResponse, error)
+	// Records this management cluster on all of one owner's load balancers, as an Ensure does on
+	// one. It is for an owner with an `owner_placement`, after a move or a restore.
+	ClaimLoadBalancers(context.Context, *ClaimLoadBalancersRequest) (*ClaimLoadBalancersResponse, error)
 	// Tries the credentials on the infra cluster, and says which permissions they lack.
 	CheckCredentials(context.Context, *CheckCredentialsRequest) (*CheckCredentialsResponse, error)
 	mustEmbedUnimplementedLoadBalancerServiceServer()
@@ -221,14 +246,17 @@ func (UnimplementedLoadBalancerServiceServer) GetEndpoint(context.Context, *GetE
 func (UnimplementedLoadBalancerServiceServer) WatchEndpoint(*WatchEndpointRequest, grpc.ServerStreamingServer[WatchEndpointResponse]) error {
 	return status.Error(codes.Unimplemented, "method WatchEndpoint not implemented")
 }
-func (UnimplementedLoadBalancerServiceServer) WatchLoadBalancer(*WatchLoadBalancerRequest, grpc.ServerStreamingServer[WatchLoadBalancerResponse]) error {
-	return status.Error(codes.Unimplemented, "method WatchLoadBalancer not implemented")
+func (UnimplementedLoadBalancerServiceServer) WatchLoadBalancers(grpc.BidiStreamingServer[WatchLoadBalancersRequest, WatchLoadBalancersResponse]) error {
+	return status.Error(codes.Unimplemented, "method WatchLoadBalancers not implemented")
 }
 func (UnimplementedLoadBalancerServiceServer) ListLoadBalancers(context.Context, *ListLoadBalancersRequest) (*ListLoadBalancersResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListLoadBalancers not implemented")
 }
 func (UnimplementedLoadBalancerServiceServer) PruneLoadBalancers(context.Context, *PruneLoadBalancersRequest) (*PruneLoadBalancersResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method PruneLoadBalancers not implemented")
+}
+func (UnimplementedLoadBalancerServiceServer) ClaimLoadBalancers(context.Context, *ClaimLoadBalancersRequest) (*ClaimLoadBalancersResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ClaimLoadBalancers not implemented")
 }
 func (UnimplementedLoadBalancerServiceServer) CheckCredentials(context.Context, *CheckCredentialsRequest) (*CheckCredentialsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CheckCredentials not implemented")
@@ -319,16 +347,12 @@ func _LoadBalancerService_WatchEndpoint_Handler(srv interface{}, stream grpc.Ser
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type LoadBalancerService_WatchEndpointServer = grpc.ServerStreamingServer[WatchEndpointResponse]
 
-func _LoadBalancerService_WatchLoadBalancer_Handler(srv interface{}, stream grpc.ServerStream) error {
-	m := new(WatchLoadBalancerRequest)
-	if err := stream.RecvMsg(m); err != nil {
-		return err
-	}
-	return srv.(LoadBalancerServiceServer).WatchLoadBalancer(m, &grpc.GenericServerStream[WatchLoadBalancerRequest, WatchLoadBalancerResponse]{ServerStream: stream})
+func _LoadBalancerService_WatchLoadBalancers_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(LoadBalancerServiceServer).WatchLoadBalancers(&grpc.GenericServerStream[WatchLoadBalancersRequest, WatchLoadBalancersResponse]{ServerStream: stream})
 }
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
-type LoadBalancerService_WatchLoadBalancerServer = grpc.ServerStreamingServer[WatchLoadBalancerResponse]
+type LoadBalancerService_WatchLoadBalancersServer = grpc.BidiStreamingServer[WatchLoadBalancersRequest, WatchLoadBalancersResponse]
 
 func _LoadBalancerService_ListLoadBalancers_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ListLoadBalancersRequest)
@@ -362,6 +386,24 @@ func _LoadBalancerService_PruneLoadBalancers_Handler(srv interface{}, ctx contex
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(LoadBalancerServiceServer).PruneLoadBalancers(ctx, req.(*PruneLoadBalancersRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _LoadBalancerService_ClaimLoadBalancers_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ClaimLoadBalancersRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LoadBalancerServiceServer).ClaimLoadBalancers(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: LoadBalancerService_ClaimLoadBalancers_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LoadBalancerServiceServer).ClaimLoadBalancers(ctx, req.(*ClaimLoadBalancersRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -412,6 +454,10 @@ var LoadBalancerService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _LoadBalancerService_PruneLoadBalancers_Handler,
 		},
 		{
+			MethodName: "ClaimLoadBalancers",
+			Handler:    _LoadBalancerService_ClaimLoadBalancers_Handler,
+		},
+		{
 			MethodName: "CheckCredentials",
 			Handler:    _LoadBalancerService_CheckCredentials_Handler,
 		},
@@ -423,9 +469,10 @@ var LoadBalancerService_ServiceDesc = grpc.ServiceDesc{
 			ServerStreams: true,
 		},
 		{
-			StreamName:    "WatchLoadBalancer",
-			Handler:       _LoadBalancerService_WatchLoadBalancer_Handler,
+			StreamName:    "WatchLoadBalancers",
+			Handler:       _LoadBalancerService_WatchLoadBalancers_Handler,
 			ServerStreams: true,
+			ClientStreams: true,
 		},
 	},
 	Metadata: "infralb/v1/load_balancer.proto",
