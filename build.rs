@@ -8,7 +8,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     compiler
         .include_imports(true)
         .include_source_info(true)
-        .open_file("infralb/v1/load_balancer.proto")?;
+        .open_files(["infralb/v1/load_balancer.proto", "infralb/v1/instance.proto"])?;
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
     tonic_prost_build::configure()

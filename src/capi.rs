@@ -10,8 +10,9 @@ pub mod options;
 pub mod orphans;
 mod placement;
 mod serving;
+pub mod tenants;
 
-/// The kind of the owner of a KubevirtCluster's tenant load balancers.
+/// The owner kind of the load balancers for a KubevirtCluster's tenant Services.
 pub const TENANT_OWNER: &str = "TenantServices";
 
 pub use self::{
@@ -19,6 +20,7 @@ pub use self::{
     cluster::{CLUSTER_NAME, CLUSTERS, Cluster, ROLE, cluster_name, is_paused},
     infra_cluster::{AVAILABLE, FINALIZER, InfraCluster, MANAGED_BY},
     intent::{Intent, Subject},
-    placement::{PLACEMENT, Placement, TENANT_PLACEMENT, TenantPlacement},
+    options::{PLACEMENT, TENANT_PLACEMENT},
+    placement::TenantPlacement,
     serving::{SERVING, ServingCondition, is_coming_up, serving, suspects},
 };

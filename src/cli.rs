@@ -8,7 +8,7 @@ mod connection;
 mod daemon;
 mod daemon_args;
 mod explain;
-mod fleet;
+mod infra_account;
 mod jobs;
 mod kubeconfig;
 mod output;
@@ -91,8 +91,17 @@ Examples:
     /// Show the chain from credentials to backends, and where it breaks
     #[command(after_help = "Examples:
   infralb explain web -n lab
-  infralb explain cluster/prod -n lab --local")]
+  infralb explain cluster/prod -n lab")]
     Explain(args::Named),
+    /// Print a script that makes an infra account for infralb and CAPK, and its Secret
+    #[command(
+        after_help = "It calls no cluster itself. The script needs kubectl, whose current context must be the
+management cluster.
+
+Example:
+  infralb infra-account -n lab --infra-kubeconfig infra-admin.yaml | sh"
+    )]
+    InfraAccount(infra_account::InfraAccount),
     #[command(flatten)]
     Daemon(Box<DaemonCommand>),
     /// List the clusters whose deletion would be stuck without infralb
@@ -168,6 +177,10 @@ fn run(command: Command, invocation: &Invocation) -> anyhow::Result<Exit> {
         Command::Delete(args) => once(calls::delete(args)),
         Command::Prune(args) => once(calls::prune(args)),
         Command::Explain(args) => once(explain::run(args)),
+        Command::InfraAccount(args) => {
+            output::print(&args.script())?;
+            Ok(Exit::Done)
+        }
         Command::Daemon(command) => command.run(),
         Command::PreUninstall(args) => once(jobs::pre_uninstall(args)),
         Command::InitTls(args) => once(jobs::init_tls(args)),
@@ -183,7 +196,7 @@ fn run(command: Command, invocation: &Invocation) -> anyhow::Result<Exit> {
 fn once(call: impl Future<Output = anyhow::Result<Exit>>) -> anyhow::Result<Exit> {
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(call);
-    // The look-up of a dead cluster's name may still be running.
+    // A blocking DNS lookup for an unreachable cluster may still be running.
     runtime.shutdown_background();
     result
 }

@@ -25,7 +25,7 @@ static LIMIT: LazyLock<usize> = LazyLock::new(|| {
 #[error("infralb has run out of file descriptors, of which it may have {}", *LIMIT)]
 pub struct Exhausted;
 
-/// How many this process may have.
+/// This process's limit on open files.
 pub fn limit() -> usize {
     *LIMIT
 }

@@ -1,36 +1,30 @@
-//! The server's side of Kubernetes: credentials, caches, ownership and diagnosis.
+//! The server's side of Kubernetes.
 //!
-//! A call opens a [`Session`] in the [`ClusterRegistry`], which finds the infra cluster and its
-//! caches. A module under `calls` then reads, asks the pure modules what to do, and writes. Those
-//! are `plan` (with `render`, `ports`, `ownership`, `published`, `guard`, `undo` and `recovery`),
-//! `slices`, and for findings `describe`, `provider` and `backends`.
+//! A call opens a [`Session`] in `access`, which finds the infra cluster and its caches. A module of
+//! `calls` then reads, asks the other folders what to do, and writes. Each folder uses only those
+//! before it: `objects`, `address`, `diagnosis`, `backends`, `ownership`, `rendering`, `policy`,
+//! `gateway`, `access`, `calls`.
 
+mod access;
+mod address;
 mod backends;
 mod calls;
-mod cluster;
-mod contest;
-mod describe;
-mod failure;
+mod diagnosis;
 mod gateway;
-mod guard;
-mod namespace;
-mod observed;
+mod objects;
 mod ownership;
-mod plan;
 mod policy;
-mod pools;
-mod ports;
-mod provider;
-mod published;
-mod recovery;
-mod registry;
-mod render;
-mod service;
-mod session;
-mod slices;
-mod undo;
+mod rendering;
 
-pub use calls::{Watcher, delete, ensure, finish_delete, get, list, missing_permissions, prune};
-pub use policy::{Policy, reload_policy};
-pub use registry::{ClusterRegistry, Settings};
-pub use session::Session;
+pub use self::{
+    access::{
+        registry::{ClusterRegistry, Settings},
+        reload::reload_policy,
+        session::Session,
+    },
+    calls::{
+        Watcher, at_placement, claim_all, delete, ensure, finish_wait, get, instances, list,
+        missing_permissions, prune,
+    },
+    policy::Policy,
+};

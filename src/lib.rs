@@ -4,16 +4,20 @@
 //! generated types and client in [`v1`].
 
 mod api;
+mod backoff;
 mod capi;
 mod cli;
 mod controller;
 mod descriptors;
 mod infra;
 mod k8s;
+mod limiter;
 mod model;
 mod reconcile;
 mod report;
 mod server;
+mod streak;
+mod survey;
 mod telemetry;
 mod tenant;
 

@@ -1,18 +1,18 @@
 //! What both controllers are built from.
 //!
-//! A [`Store`] follows objects, and wakes one task in [`Tasks`] for each that changes. The task has
-//! a [`Shell`] reconcile it: the shell asks a pure function for the next [`Action`], carries that
-//! out, and asks again until it gets an [`Outcome`]. It then watches the load balancer, and wakes
-//! the task when that changes.
+//! A [`Store`] watches objects, and wakes one task in [`Tasks`] for each that changes. A pass (one
+//! reconcile) of that task builds a request, makes the call through its [`Caller`], and patches the
+//! object through a [`Handle`]. The task also wakes when the load balancer of its last call
+//! changes.
 
-mod action;
+mod caller;
 mod clusters;
 mod health;
 mod lease;
-mod shell;
+mod objects;
+mod reporter;
 mod store;
 mod tasks;
-mod watch;
 
 use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
 
@@ -21,11 +21,12 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::lease::while_leading;
 pub use self::{
-    action::{Action, Memory, Outcome, Replies, Step, hash, retry_after},
+    caller::{Caller, MAX_CALLS},
     clusters::Clusters,
-    shell::{Objects, Shell, record_event},
+    objects::{Handle, Objects, StatusUpdate, Writer, record_event},
+    reporter::Reporter,
     store::{Catalog, Changes, Store, changes},
-    tasks::{Backoff, Limiter, Next, Progress, Tasks, Worker},
+    tasks::{Next, Queues, Tasks, Worker},
 };
 pub use crate::telemetry::metrics::Tally;
 use crate::{
@@ -83,6 +84,11 @@ pub enum Error {
     Unsettled,
 }
 
+/// The Lease of the controller `name`, where that is confined to one namespace.
+pub fn lease_in(name: &str, namespace: &str) -> String {
+    format!("{name}.{namespace}")
+}
+
 /// Runs a `controller` for each namespace until `stop`, holding the lease `name` if asked to.
 pub async fn run<F: Future<Output = ()>>(
     name: &str,
@@ -103,7 +109,7 @@ pub async fn run<F: Future<Output = ()>>(
     // Controllers with a namespace each must not compete for one lease.
     let namespaces = BTreeSet::from_iter(options.namespace);
     let lease = match namespaces.first() {
-        Some(namespace) if namespaces.len() == 1 => format!("{name}.{namespace}"),
+        Some(namespace) if namespaces.len() == 1 => lease_in(name, namespace),
         _ => name.to_owned(),
     };
     let mut contexts: Vec<_> = namespaces

@@ -35,10 +35,14 @@ pub enum ReportReason {
     AddressRestored,
     Abandoned,
     CannotWrite,
-    // The tenant controller's
+    Deleting,
+    Paused,
+    NotPaused,
+    // Only the tenant controller uses the rest.
     Unsupported,
     HeldBack,
     TooManyServices,
+    NotServed,
     NoBackends,
     NoWorkers,
     SecretNotFound,
@@ -51,13 +55,14 @@ pub enum ReportReason {
     ProviderIDMismatch,
     ProviderIDRepaired,
     NodeUninitialized,
+    NodeInitialized,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
 pub enum Status {
     True,
     False,
-    /// An outage hides the truth.
+    /// The state cannot be read, because of an outage.
     Unknown,
 }
 
@@ -89,10 +94,14 @@ impl Event {
         Some(Self { is_warning, ..Self::new(reason, &message) })
     }
 
-    /// What only the reply to the Ensure that wrote can tell.
-    pub fn of_write(reply: &v1::EnsureLoadBalancerResponse) -> Vec<Self> {
-        let Some(balancer) = &reply.load_balancer else { return Vec::new() };
-        let service = balancer.place();
+    /// The Events for an Ensure that adopted or recreated the Service, or got warnings. `is_in_use`
+    /// says whether clients had an address before.
+    pub fn of_write(
+        reply: &v1::EnsureLoadBalancerResponse,
+        balancer: &v1::LoadBalancer,
+        is_in_use: bool,
+    ) -> Vec<Self> {
+        let service = balancer.title();
         let mut events = Vec::new();
         match reply.outcome() {
             v1::EnsureOutcome::Adopted => {
@@ -100,7 +109,7 @@ impl Event {
                     format!("Took over the {service} in place{}.", describe_changes(reply));
                 events.push(Self::normal(ReportReason::TakenOver, &message));
             }
-            v1::EnsureOutcome::Created if balancer.published_address.is_some() => {
+            v1::EnsureOutcome::Created if is_in_use && balancer.published_address.is_some() => {
                 let message = format!(
                     "The {service} was gone. It was made again, and asks for its published address."
                 );
@@ -145,9 +154,15 @@ impl Report {
         Self { status, event: Event::of_error(error) }
     }
 
+    /// For a Service that finalizers hold.
+    pub fn of_deletion(findings: &[v1::Finding]) -> Self {
+        let going = || Event::warning(ReportReason::FinalizerPending, "The Service is going.");
+        Self { status: Status::False, event: Event::of_findings(findings).unwrap_or_else(going) }
+    }
+
     /// Whether it has its address. The backends do not count.
     pub fn of_balancer(balancer: &v1::LoadBalancer) -> Self {
-        let service = balancer.place();
+        let service = balancer.title();
         let mut report = match balancer.endpoint.as_ref().and_then(v1::Endpoint::to_model) {
             Some(endpoint) => Self::fine(
                 ReportReason::Available,
@@ -212,7 +227,7 @@ pub fn sentences(finding: &v1::Finding) -> String {
     format!("{}. {}", finding.message.trim_end_matches('.'), finding.remedy)
 }
 
-/// The fields that an Ensure changed, without the marks of ownership.
+/// The fields that an Ensure changed, except infralb's ownership labels and annotations.
 pub fn changes_beside_owner(reply: &v1::EnsureLoadBalancerResponse) -> Vec<&str> {
     let is_mark = |field: &str| {
         field.contains("[infralb.io/") || field.contains("[app.kubernetes.io/managed-by]")
@@ -220,7 +235,7 @@ pub fn changes_beside_owner(reply: &v1::EnsureLoadBalancerResponse) -> Vec<&str>
     reply.changed_fields.iter().map(String::as_str).filter(|field| !is_mark(field)).collect()
 }
 
-/// What changed beside the marks of ownership, as the end of a sentence.
+/// [`changes_beside_owner`], as the end of a sentence.
 pub fn describe_changes(reply: &v1::EnsureLoadBalancerResponse) -> String {
     let fields = changes_beside_owner(reply);
     if fields.is_empty() {

@@ -5,9 +5,11 @@ mod budget;
 mod call;
 mod connection;
 mod handlers;
+mod instances;
 mod layers;
 pub mod local;
 mod stream;
+mod streams;
 mod tls;
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
@@ -104,7 +106,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// Finds the mistakes that need no cluster to find.
+    /// Validates the flags and loads their files, without contacting a cluster.
     pub fn check(self) -> anyhow::Result<Checked> {
         let protected =
             self.tls_cert.is_some() && (self.auth == Auth::Kubernetes || self.client_ca.is_some());
@@ -142,6 +144,8 @@ pub async fn run(
         shared_namespaces: options.shared_secret_namespace,
         max_clusters: options.max_clusters,
         max_calls_per_cluster: max_calls.div_ceil(4),
+        idle_timeout: options.idle_timeout,
+        follows_reads: true,
     };
     let registry = ClusterRegistry::new(&api, settings, policy);
     if let Some(path) = options.policy {
@@ -171,7 +175,7 @@ pub async fn run(
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
     let router = Server::builder()
-        // A caller can send this much of a message that is refused.
+        // Bounds how much a caller can send of a message that is rejected unread.
         .initial_stream_window_size(64 << 10)
         .http2_keepalive_interval(Some(Duration::from_secs(20)))
         .http2_keepalive_timeout(Some(Duration::from_secs(10)))

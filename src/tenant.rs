@@ -1,7 +1,8 @@
-//! `infralb tenant-controller`: LoadBalancer Services inside tenant clusters, and node identity.
+//! `infralb tenant-controller`: the LoadBalancer Services and the Nodes of tenant clusters.
 //!
-//! `worker` has one task for each KubevirtCluster. That keeps a `session` with the tenant, which
-//! has one task for each of its Services. The other modules decide, and do no I/O.
+//! `worker` has one task for each KubevirtCluster. Each keeps a `session` with the tenant, which
+//! has one task for each of its Services and one for its Nodes. Both update the `owner_placement`. The other modules
+//! decide, and do no I/O.
 
 mod backends;
 mod balancer;
@@ -9,28 +10,41 @@ mod budget;
 mod contest;
 mod held_back;
 mod identity;
+mod initialize;
 mod mapping;
 mod objects;
+mod owner_placement;
 mod placement;
+pub mod preview;
 mod privacy;
+mod remade;
 mod rules;
 mod session;
-mod unsettled;
 mod vms;
+mod web;
 mod worker;
 
 use std::sync::Arc;
 
-pub use self::rules::Rules;
+pub use self::{
+    balancer::CONDITION,
+    mapping::{infra_name, shows_address_of},
+    objects::{KUBEVIRT_MACHINE, Machine, Node, Service, UPSTREAM_FINALIZER},
+    rules::Rules,
+};
 use self::{
-    objects::{KUBEVIRT_MACHINE, MACHINES, Machine},
+    objects::MACHINES,
     worker::{Management, TenantWorker},
 };
 use crate::{
     capi::KUBEVIRT,
     k8s::{Secrets, Signals},
-    reconcile::{Catalog, Clusters, Context, Limiter, Objects, Progress, Tasks, changes},
+    limiter::Progress,
+    reconcile::{Catalog, Clusters, Context, Objects, Queues, Tasks, changes},
 };
+
+/// The name of the Lease.
+pub const NAME: &str = "infralb-tenant-controller";
 
 const PARALLEL_PASSES: usize = 16;
 
@@ -50,12 +64,12 @@ pub async fn run(context: Context, rules: Rules) {
     let (observer, mut changed) = changes();
     let store = catalog.store(&[KUBEVIRT.kind], observer);
     let management = Arc::new(Management {
-        objects: Objects {
+        objects: Arc::new(Objects {
             api: context.api.clone(),
             kind: KUBEVIRT.kind,
             store,
             is_tenants: false,
-        },
+        }),
         clusters: Clusters::start(&catalog),
         secrets: Secrets::new(&context.api),
         machines: machines(&MACHINES),
@@ -65,10 +79,22 @@ pub async fn run(context: Context, rules: Rules) {
         rules: Arc::new(rules),
         service_progress: Progress::default(),
     });
-    let tasks = Tasks::new(Limiter::new(PARALLEL_PASSES, Progress::default()), context.resync);
-    while let Some(key) = changed.recv().await {
-        tasks.wake(key, |key, wakeup| {
-            TenantWorker::new(management.clone(), key.clone(), wakeup.clone())
-        });
+    let tasks = Tasks::new(Queues::new(PARALLEL_PASSES, &Progress::default()), context.resync);
+    let dispatch = async {
+        while let Some(key) = changed.recv().await {
+            tasks.wake(key, |key, wakeup| {
+                TenantWorker::new(management.clone(), key.clone(), wakeup.clone())
+            });
+        }
+    };
+    let stop_unused_watches = async {
+        loop {
+            tokio::time::sleep(context.resync).await;
+            management.secrets.sweep();
+        }
+    };
+    tokio::select! {
+        () = dispatch => {}
+        () = stop_unused_watches => {}
     }
 }

@@ -11,10 +11,10 @@ use crate::model::{
 
 /// Keeps the error inside what gRPC clients accept in a trailer.
 const MAX_LISTED: usize = 20;
-/// For a map, whose entries take ten times the memory of their bytes on the wire.
+/// The limit for one map. Decoded entries take ten times their size on the wire.
 pub const MAX_ENTRIES: usize = 1_000;
 
-/// Each method returns a stand-in for a bad value; [`Check::finish`] then discards the result.
+/// Each method returns a placeholder for a bad value; [`Check::finish`] then discards the result.
 #[derive(Default)]
 pub struct Check(Vec<Violation>);
 
@@ -92,7 +92,7 @@ impl Check {
         Vec::new()
     }
 
-    /// The same for a map.
+    /// As [`Self::at_most`], for a map.
     pub fn map(&mut self, field: &str, map: BTreeMap<String, String>) -> Labels {
         if map.len() <= MAX_ENTRIES {
             return map.into();

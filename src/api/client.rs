@@ -1,15 +1,14 @@
 //! The client that the controllers and the CLI share.
 
 use std::{
-    pin::Pin,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::{Duration, SystemTime},
 };
 
-use futures::{Stream, TryStreamExt};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 use tonic::{
@@ -19,19 +18,24 @@ use tonic::{
 };
 
 use super::{
-    Remote, legacy, remote,
+    Remote,
+    request::VERSION,
     status::CallError,
-    v1::{self, load_balancer_service_client::LoadBalancerServiceClient as Stub},
+    v1::{
+        self, instance_service_client::InstanceServiceClient,
+        load_balancer_service_client::LoadBalancerServiceClient as Stub,
+    },
+    watches::Watches,
 };
+use crate::backoff::Backoff;
 use crate::telemetry;
 
-/// It leaves the server time to say that an infra cluster is slow.
+/// Long enough for the server to report that an infra cluster is slow.
 const DEADLINE: Duration = Duration::from_secs(45);
+const MAX_REPLY: usize = 64 << 20;
 const TOKEN_REREAD: Duration = Duration::from_secs(1);
 
 type Result<T, E = CallError> = std::result::Result<T, E>;
-
-pub type Updates = Pin<Box<dyn Stream<Item = Result<v1::LoadBalancer, Status>> + Send + Sync>>;
 
 /// Keeps several connections, which a Kubernetes Service spreads over the replicas. Calls take
 /// them in turn, and move on when one fails.
@@ -44,28 +48,30 @@ struct ChannelPool {
     connections: Mutex<Connections>,
     next: AtomicUsize,
     token: Mutex<Option<(Instant, AsciiMetadataValue)>>,
+    watches: OnceLock<Arc<Watches>>,
 }
 
 struct Connections {
-    stubs: Vec<Stub<Channel>>,
-    /// When the certificate files that they use were last changed.
+    channels: Vec<Channel>,
+    /// The modification times of the certificate files that `channels` were built from.
     files: Vec<Option<SystemTime>>,
 }
 
+/// A stream that stayed open this long resets the backoff, however it ended.
+const BACKOFF_RESET: Duration = Duration::from_secs(5);
+
 #[derive(Clone, Copy, PartialEq)]
 enum Delivery {
-    /// It is sent on another connection if one fails.
-    Repeated,
-    /// The caller has to know that it went unanswered.
-    Once,
-    /// Repeated, and with no deadline once it is open.
+    Unary,
+    /// The deadline covers only the opening of the stream.
     Stream,
 }
 
 impl Client {
     /// Opens `each` connections to every server, when they are first needed.
     pub fn new(remote: Remote, each: usize) -> anyhow::Result<Self> {
-        let connections = Connections { files: remote.modified(), stubs: remote.channels(each)? };
+        let connections =
+            Connections { files: remote.modified(), channels: remote.channels(each)? };
         let client = Self::with(remote, each, connections);
         client.token()?;
         Ok(client)
@@ -73,7 +79,7 @@ impl Client {
 
     /// For a server in this process.
     pub fn over(channel: Channel) -> Self {
-        let connections = Connections { files: Vec::new(), stubs: vec![remote::stub(channel)] };
+        let connections = Connections { files: Vec::new(), channels: vec![channel] };
         Self::with(Remote::default(), 1, connections)
     }
 
@@ -84,43 +90,34 @@ impl Client {
             connections: Mutex::new(connections),
             next: AtomicUsize::new(0),
             token: Mutex::default(),
+            watches: OnceLock::new(),
         }))
     }
 
     pub async fn ensure(
         &self,
-        request: v1::EnsureLoadBalancerRequest,
+        mut request: v1::EnsureLoadBalancerRequest,
     ) -> Result<v1::EnsureLoadBalancerResponse> {
-        let delivery =
-            if request.create_token.is_empty() { Delivery::Repeated } else { Delivery::Once };
+        request.min_server_version = VERSION.into();
         let send =
             |mut stub: Stub<_>, request| async move { stub.ensure_load_balancer(request).await };
-        let mut reply = self.call(delivery, &request, send).await?;
-        legacy::complete(
-            reply.load_balancer.get_or_insert_default(),
-            request.endpoint_in_use.as_ref(),
-        );
-        Ok(reply)
+        self.call(Delivery::Unary, &request, send).await
     }
 
     pub async fn delete(
         &self,
-        request: v1::DeleteLoadBalancerRequest,
+        mut request: v1::DeleteLoadBalancerRequest,
     ) -> Result<v1::DeleteLoadBalancerResponse> {
+        request.min_server_version = VERSION.into();
         let send =
             |mut stub: Stub<_>, request| async move { stub.delete_load_balancer(request).await };
-        self.call(Delivery::Repeated, &request, send).await
+        self.call(Delivery::Unary, &request, send).await
     }
 
-    pub async fn get(&self, request: v1::GetEndpointRequest) -> Result<v1::GetEndpointResponse> {
+    pub async fn get(&self, mut request: v1::GetEndpointRequest) -> Result<v1::LoadBalancer> {
+        request.min_server_version = VERSION.into();
         let send = |mut stub: Stub<_>, request| async move { stub.get_endpoint(request).await };
-        let reply = self.call(Delivery::Repeated, &request, send).await;
-        let mut reply = reply.or_else(|error| legacy::absent(&request, error))?;
-        legacy::complete(
-            reply.load_balancer.get_or_insert_default(),
-            request.endpoint_in_use.as_ref(),
-        );
-        Ok(reply)
+        Ok(self.call(Delivery::Unary, &request, send).await?.load_balancer.unwrap_or_default())
     }
 
     pub async fn watch(
@@ -128,22 +125,86 @@ impl Client {
         target: v1::LoadBalancerRef,
     ) -> Result<Streaming<v1::WatchEndpointResponse>> {
         let send = |mut stub: Stub<_>, request| async move { stub.watch_endpoint(request).await };
-        self.call(Delivery::Stream, &v1::WatchEndpointRequest { r#ref: Some(target) }, send).await
+        let request = v1::WatchEndpointRequest { r#ref: Some(target), backends: false };
+        self.call(Delivery::Stream, &request, send).await
     }
 
-    /// Follows the backends too, where the server can.
-    pub async fn watch_backends(&self, target: v1::LoadBalancerRef) -> Result<Updates> {
-        let request = v1::WatchLoadBalancerRequest { r#ref: Some(target.clone()), backends: true };
-        let send =
-            |mut stub: Stub<_>, request| async move { stub.watch_load_balancer(request).await };
-        match self.call(Delivery::Stream, &request, send).await {
-            Err(error) if error.code == Code::Unimplemented => {
-                let stream = self.watch(target).await?;
-                Ok(Box::pin(stream.map_ok(|message| message.load_balancer.unwrap_or_default())))
+    /// Never ends: after each error it opens the stream again, with backoff.
+    pub fn follow_instances(
+        &self,
+        request: v1::WatchInstancesRequest,
+    ) -> impl Stream<Item = Result<v1::WatchInstancesResponse>> + use<> {
+        let start = (self.clone(), request, Backoff::default(), Duration::ZERO);
+        let streams = stream::unfold(start, async |(client, request, mut backoff, pause)| {
+            tokio::time::sleep(pause).await;
+            let messages = match Box::pin(client.watch_instances(&request)).await {
+                Ok(messages) => {
+                    backoff = Backoff::default();
+                    messages.err_into().left_stream()
+                }
+                Err(error) => stream::iter([Err(error)]).right_stream(),
+            };
+            let pause = backoff.next();
+            Some((messages, (client, request, backoff, pause)))
+        });
+        streams.flatten()
+    }
+
+    async fn watch_instances(
+        &self,
+        request: &v1::WatchInstancesRequest,
+    ) -> Result<Streaming<v1::WatchInstancesResponse>> {
+        let send = |channel, request| async move {
+            let mut stub = InstanceServiceClient::new(channel).max_decoding_message_size(MAX_REPLY);
+            stub.watch_instances(request).await
+        };
+        self.send(Delivery::Stream, request, send).await
+    }
+
+    /// `requests` is called for each connection that is tried.
+    async fn watch_many<S>(
+        &self,
+        requests: impl Fn() -> S,
+    ) -> Result<Streaming<v1::WatchLoadBalancersResponse>>
+    where
+        S: Stream<Item = v1::WatchLoadBalancersRequest> + Send + 'static,
+    {
+        let send = |mut stub: Stub<_>, request: Request<()>| {
+            let request = request.map(|()| requests());
+            async move { stub.watch_load_balancers(request).await }
+        };
+        self.call(Delivery::Stream, &(), send).await
+    }
+
+    /// The stream that all of this client's trackers share. It runs until the process ends.
+    pub(super) fn watches(&self) -> &Arc<Watches> {
+        self.0.watches.get_or_init(|| {
+            let watches = Arc::<Watches>::default();
+            tokio::spawn(self.clone().keep_open(watches.clone()));
+            watches
+        })
+    }
+
+    async fn keep_open(self, watches: Arc<Watches>) {
+        let mut backoff = Backoff::default();
+        loop {
+            let opened = Instant::now();
+            let failure = match self.watch_many(|| watches.requests()).await {
+                Ok(mut stream) => loop {
+                    match stream.message().await {
+                        Ok(Some(message)) => watches.deliver(message),
+                        end => break end.err().map(Into::into),
+                    }
+                },
+                Err(error) => Some(error),
+            };
+            // Only debug: each subscriber now polls the server, and reports the error if it persists.
+            tracing::debug!(?failure, "the stream of load balancers has ended");
+            watches.end();
+            if opened.elapsed() > BACKOFF_RESET {
+                backoff = Backoff::default();
             }
-            stream => {
-                Ok(Box::pin(stream?.map_ok(|message| message.load_balancer.unwrap_or_default())))
-            }
+            tokio::time::sleep(backoff.next()).await;
         }
     }
 
@@ -153,10 +214,10 @@ impl Client {
     ) -> Result<v1::CheckCredentialsResponse> {
         let send =
             |mut stub: Stub<_>, request| async move { stub.check_credentials(request).await };
-        self.call(Delivery::Repeated, &request, send).await
+        self.call(Delivery::Unary, &request, send).await
     }
 
-    /// Every page.
+    /// Collects all pages.
     pub async fn list(
         &self,
         request: v1::ListLoadBalancersRequest,
@@ -166,7 +227,7 @@ impl Client {
         Ok(all)
     }
 
-    /// Holds one page at a time, where a whole fleet would take 2 KB for each load balancer.
+    /// Keeps only one page in memory. A full list takes 2 KB for each load balancer.
     pub async fn list_each(
         &self,
         mut request: v1::ListLoadBalancersRequest,
@@ -175,7 +236,7 @@ impl Client {
         loop {
             let send =
                 |mut stub: Stub<_>, request| async move { stub.list_load_balancers(request).await };
-            let page = self.call(Delivery::Repeated, &request, send).await?;
+            let page = self.call(Delivery::Unary, &request, send).await?;
             page.load_balancers.into_iter().for_each(&mut visit);
             if page.next_page_token.is_empty() {
                 return Ok(());
@@ -186,48 +247,42 @@ impl Client {
 
     pub async fn prune(
         &self,
-        request: v1::PruneLoadBalancersRequest,
+        mut request: v1::PruneLoadBalancersRequest,
     ) -> Result<v1::PruneLoadBalancersResponse> {
+        request.min_server_version = VERSION.into();
         let send =
             |mut stub: Stub<_>, request| async move { stub.prune_load_balancers(request).await };
-        match self.call(Delivery::Repeated, &request, send).await {
-            Err(error) if error.code == Code::Unimplemented => self.prune_one_by_one(request).await,
-            reply => reply,
-        }
+        self.call(Delivery::Unary, &request, send).await
     }
 
-    /// For a server of the first release, which has no Prune.
-    async fn prune_one_by_one(
+    pub async fn claim(
         &self,
-        request: v1::PruneLoadBalancersRequest,
-    ) -> Result<v1::PruneLoadBalancersResponse> {
-        let v1::PruneLoadBalancersRequest { owner, namespace, kubeconfig_secret, .. } = request;
-        let mut pruned = v1::PruneLoadBalancersResponse::default();
-        for found in self
-            .list(v1::ListLoadBalancersRequest {
-                owner,
-                namespace,
-                kubeconfig_secret,
-                ..Default::default()
-            })
-            .await?
-        {
-            let reply = self
-                .delete(v1::DeleteLoadBalancerRequest { r#ref: found.r#ref, ..Default::default() })
-                .await?;
-            if reply.outcome() == v1::DeleteOutcome::Deleting {
-                pruned.outcome = reply.outcome;
-                pruned.findings = reply.findings;
-            }
-        }
-        Ok(pruned)
+        request: v1::ClaimLoadBalancersRequest,
+    ) -> Result<v1::ClaimLoadBalancersResponse> {
+        let send =
+            |mut stub: Stub<_>, request| async move { stub.claim_load_balancers(request).await };
+        self.call(Delivery::Unary, &request, send).await
     }
 
+    /// [`Self::send`], for a method of `LoadBalancerService`.
     async fn call<In: Clone, Out, F>(
         &self,
         delivery: Delivery,
         message: &In,
         send: impl Fn(Stub<Channel>, Request<In>) -> F,
+    ) -> Result<Out>
+    where
+        F: Future<Output = Result<Response<Out>, Status>>,
+    {
+        let stub = |channel| Stub::new(channel).max_decoding_message_size(MAX_REPLY);
+        self.send(delivery, message, |channel, request| send(stub(channel), request)).await
+    }
+
+    async fn send<In: Clone, Out, F>(
+        &self,
+        delivery: Delivery,
+        message: &In,
+        send: impl Fn(Channel, Request<In>) -> F,
     ) -> Result<Out>
     where
         F: Future<Output = Result<Response<Out>, Status>>,
@@ -239,31 +294,29 @@ impl Client {
             metadata.insert("authorization", token);
         }
         let first = self.0.next.fetch_add(1, Relaxed);
-        let count = self.0.connections.lock().stubs.len();
+        let count = self.0.connections.lock().channels.len();
         let mut attempt = 0;
         loop {
-            let stub = self.0.connections.lock().stubs[(first % count + attempt) % count].clone();
+            let channel =
+                self.0.connections.lock().channels[(first % count + attempt) % count].clone();
             let mut request =
                 Request::from_parts(metadata.clone(), http::Extensions::new(), message.clone());
             if delivery != Delivery::Stream {
                 request.set_timeout(DEADLINE);
             }
-            let error = match timeout(DEADLINE, send(stub, request)).await {
+            let error = match timeout(DEADLINE, send(channel, request)).await {
                 Ok(Ok(reply)) => return Ok(reply.into_inner()),
                 Ok(Err(status)) => CallError::from(status),
                 Err(_) => CallError::from(Status::deadline_exceeded("the deadline passed")),
             };
             if !error.is_server_unreachable()
-                || matches!(
-                    error.code,
-                    Code::DeadlineExceeded | Code::Cancelled | Code::Unimplemented
-                )
+                || matches!(error.code, Code::DeadlineExceeded | Code::Cancelled)
             {
                 return Err(error);
             }
             self.reload_certificates();
             attempt += 1;
-            if attempt >= count || delivery == Delivery::Once {
+            if attempt >= count {
                 return Err(error);
             }
         }
@@ -275,7 +328,7 @@ impl Client {
         let files = self.0.remote.modified();
         if connections.files != files {
             match self.0.remote.channels(self.0.each) {
-                Ok(stubs) => *connections = Connections { stubs, files },
+                Ok(channels) => *connections = Connections { channels, files },
                 Err(error) => {
                     tracing::warn!(
                         error = format!("{error:#}"),

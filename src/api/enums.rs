@@ -39,5 +39,6 @@ pair!(Severity { Info = Info, Warning = Warning, Error = Error });
 pair!(Stage { Credentials = Credentials, Namespace = Namespace, Service = Service, Route = Route, Address = Address, Backends = Backends });
 pair!(State { Pending = Pending, Ready = Ready, Deleting = Deleting, Absent = Absent });
 pair!(AddressKind { Advertised = Advertised, Ingress = Ingress, Node = Node, ClusterIP = ClusterIp, Gateway = Gateway });
-pair!(EnsureOutcome { Created = Created, Updated = Updated, Unchanged = Unchanged, Adopted = Adopted });
+pair!(EnsureOutcome { Created = Created, Updated = Updated, Unchanged = Unchanged, Adopted = Adopted, Deferred = Deferred });
+pair!(AddressPolicy { Keep = Keep, Prefer = Prefer });
 pair!(DeleteOutcome { Deleted = Deleted, Deleting = Deleting, Absent = Absent, NotOwned = NotOwned, Released = Released });

@@ -15,7 +15,7 @@ const MAPS: [(&str, u32, u32); 5] = [
     ("adopt_if.labels", 7, 2),
 ];
 
-/// Bytes that are not a message pass, and the decoder says what is wrong with them.
+/// Accepts malformed protobuf, which the decoder then rejects with its own error.
 pub fn check_map_sizes(mut ensure: &[u8]) -> Result<()> {
     let mut counts = [0; MAPS.len()];
     while let Some((outer, mut message)) = next_field(&mut ensure) {

@@ -11,7 +11,6 @@ use tonic::{
     transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
 };
 
-use super::v1::load_balancer_service_client::LoadBalancerServiceClient as Stub;
 use crate::model::{Error, Reason};
 
 const DEFAULT_SERVER: &str = "http://127.0.0.1:50051";
@@ -76,12 +75,12 @@ impl Remote {
         Ok(Some(value))
     }
 
-    pub(super) fn channels(&self, each: usize) -> anyhow::Result<Vec<Stub<Channel>>> {
+    pub(super) fn channels(&self, each: usize) -> anyhow::Result<Vec<Channel>> {
         let urls = if self.is_named() { self.server.clone() } else { vec![DEFAULT_SERVER.into()] };
         let endpoints =
             urls.iter().map(|url| self.endpoint(url.trim())).collect::<anyhow::Result<Vec<_>>>()?;
         let connections = endpoints.iter().cycle().take(each * endpoints.len());
-        Ok(connections.map(|endpoint| stub(endpoint.connect_lazy())).collect())
+        Ok(connections.map(Endpoint::connect_lazy).collect())
     }
 
     fn endpoint(&self, url: &str) -> anyhow::Result<Endpoint> {
@@ -126,8 +125,4 @@ impl Remote {
         }
         Ok(tls)
     }
-}
-
-pub(super) fn stub(channel: Channel) -> Stub<Channel> {
-    Stub::new(channel).max_decoding_message_size(64 << 20)
 }

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use super::{enums::Wire, v1};
+use crate::model::text::plain;
 use crate::model::{
-    Address, AddressKind, Deleted, Endpoint, Ensured, Finding, FindingReason, Ingress,
-    LoadBalancer, Page, Permission, Port, Protocol, Pruned, State, text::relay,
+    Address, AddressKind, Deleted, Endpoint, Ensured, Finding, FindingReason, Ingress, Instance,
+    Instances, LoadBalancer, Page, Permission, Port, Protocol, Pruned, text::relay,
 };
 
 fn all<T: Into<U>, U>(items: Vec<T>) -> Vec<U> {
@@ -16,11 +17,15 @@ fn wire_duration(duration: Option<Duration>) -> Option<prost_types::Duration> {
     duration?.try_into().ok()
 }
 
+/// Converts a reply's protobuf duration.
+pub fn retry_after(delay: Option<prost_types::Duration>) -> Option<Duration> {
+    delay?.try_into().ok()
+}
+
 impl From<LoadBalancer> for v1::LoadBalancer {
     fn from(balancer: LoadBalancer) -> Self {
         let count = |count: usize| count.try_into().unwrap_or(i32::MAX);
-        let endpoint =
-            if balancer.state == State::Ready { balancer.addresses.first() } else { None };
+        let endpoint = balancer.endpoint().map(|address| address.endpoint.clone().into());
         Self {
             r#ref: Some(v1::LoadBalancerRef {
                 owner: balancer.owner.map(|owner| v1::Owner {
@@ -36,7 +41,7 @@ impl From<LoadBalancer> for v1::LoadBalancer {
             }),
             service_name: balancer.place.service,
             state: balancer.state.into(),
-            endpoint: endpoint.map(|address| address.endpoint.clone().into()),
+            endpoint,
             addresses: all(balancer.addresses),
             ports: all(balancer.ports),
             findings: all(balancer.findings),
@@ -52,6 +57,9 @@ impl From<LoadBalancer> for v1::LoadBalancer {
             ingresses: all(balancer.ingresses.into()),
             cluster_labels: balancer.cluster_labels.into(),
             gateway: balancer.gateway.map(|gateway| gateway.to_string()).unwrap_or_default(),
+            gateway_hostnames: balancer.gateway_hostnames.into(),
+            placement: balancer.placement,
+            managed_elsewhere: balancer.managed_elsewhere,
         }
     }
 }
@@ -132,7 +140,8 @@ impl From<Ensured> for v1::EnsureLoadBalancerResponse {
             changed_fields: ensured.changed_fields,
             unmanaged_fields: ensured.unmanaged_fields,
             warnings: ensured.warnings,
-            create_token: ensured.create_token.map(|token| token.to_string()).unwrap_or_default(),
+            owner_placement: ensured.owner_placement,
+            forfeited_address: ensured.forfeited.map(Into::into),
             retry_after: wire_duration(ensured.retry_after),
         }
     }
@@ -145,6 +154,7 @@ impl From<Deleted> for v1::DeleteLoadBalancerResponse {
             findings: all(deleted.findings),
             retry_after: wire_duration(deleted.retry_after),
             version: deleted.version.to_string(),
+            placement: deleted.placement,
         }
     }
 }
@@ -170,6 +180,27 @@ impl From<Page> for v1::ListLoadBalancersResponse {
     }
 }
 
+impl From<Instances> for v1::WatchInstancesResponse {
+    fn from(Instances { instances, finding }: Instances) -> Self {
+        Self { instances: all(instances), findings: all(Vec::from_iter(finding)) }
+    }
+}
+
+impl From<Instance> for v1::Instance {
+    fn from(instance: Instance) -> Self {
+        Self {
+            name: instance.name,
+            hostname: instance.hostname,
+            stopped: instance.is_stopped,
+            addresses: instance.addresses.iter().map(ToString::to_string).collect(),
+            other_addresses: instance.other_addresses.iter().map(ToString::to_string).collect(),
+            instance_type: instance.type_name,
+            zone: instance.zone,
+            region: instance.region,
+        }
+    }
+}
+
 impl v1::Endpoint {
     pub(crate) fn to_model(&self) -> Option<Endpoint> {
         Some(Endpoint {
@@ -180,7 +211,7 @@ impl v1::Endpoint {
 }
 
 impl v1::Address {
-    /// `None` for a kind that a later server has added.
+    /// `None` for an address kind that only a newer server knows.
     pub(crate) fn to_model(&self) -> Option<Address> {
         Some(Address {
             kind: AddressKind::from_wire(self.kind)?,
@@ -194,8 +225,12 @@ impl v1::LoadBalancer {
         self.addresses.iter().filter_map(v1::Address::to_model)
     }
 
+    pub(crate) fn finding(&self, reason: FindingReason) -> Option<&v1::Finding> {
+        self.findings.iter().find(|finding| finding.reason.parse() == Ok(reason))
+    }
+
     pub(crate) fn has_finding(&self, reason: FindingReason) -> bool {
-        self.findings.iter().any(|finding| finding.reason.parse() == Ok(reason))
+        self.finding(reason).is_some()
     }
 
     /// The infra namespace, with the default filled in.
@@ -203,9 +238,23 @@ impl v1::LoadBalancer {
         self.r#ref.as_ref().map_or("", |target| &target.namespace)
     }
 
-    /// Its Service, as a message names it.
-    pub(crate) fn place(&self) -> String {
+    /// `Service NAMESPACE/NAME`, for messages.
+    pub(crate) fn title(&self) -> String {
         format!("Service {}/{}", self.namespace(), self.service_name)
+    }
+
+    /// `NAMESPACE/NAME` of its Service, for a terminal.
+    pub(crate) fn service_text(&self) -> String {
+        plain(&format!("{}/{}", self.namespace(), self.service_name))
+    }
+
+    pub(crate) fn owner_text(&self) -> String {
+        self.owner().map_or("<none>".into(), |owner| {
+            plain(
+                format!("{}/{}/{}", owner.kind, owner.namespace, owner.name)
+                    .trim_start_matches('/'),
+            )
+        })
     }
 
     pub(crate) fn owner(&self) -> Option<&v1::Owner> {

@@ -1,14 +1,12 @@
 //! Turns each request into the model's, or into one error that lists every bad field.
 
-use std::{str::FromStr, time::Duration};
-
-use k8s_openapi::jiff::Timestamp;
+use std::time::Duration;
 
 use super::{check::Check, v1};
 use crate::model::{
-    Address, CheckCredentials, Create, CreateToken, Delete, Endpoint, Ensure, Error, Get, Imposed,
-    List, Owner, OwnerFilter, Place, Prune, Result, SecretRef, ServiceMatch, Target, Version, View,
-    Watch, name,
+    CheckCredentials, ClaimAll, Delete, Endpoint, Ensure, Error, Get, List, Owner, OwnerFilter,
+    Place, Prune, Result, SecretRef, ServiceMatch, Target, Version, View, Watch, WatchInstances,
+    name, text::quote,
 };
 
 /// The longest `wait` that a request may ask for.
@@ -16,6 +14,11 @@ pub const MAX_WAIT: Duration = Duration::from_hours(1);
 const MAX_PAGE: usize = 1_000;
 const MAX_VERSIONS: usize = 4;
 const MAX_KEPT: usize = 10_000;
+/// Kubernetes' limit on the total size of an object's annotations.
+const MAX_PLACEMENT: usize = 256 << 10;
+/// This server's version, as `min_server_version` spells it.
+pub(super) const VERSION: &str =
+    concat!("v", env!("CARGO_PKG_VERSION_MAJOR"), ".", env!("CARGO_PKG_VERSION_MINOR"));
 
 impl Check {
     fn target(&mut self, target: Option<v1::LoadBalancerRef>) -> Target {
@@ -65,16 +68,6 @@ impl Check {
         wait.unwrap_or_default()
     }
 
-    fn published(&mut self, address: Option<v1::Address>) -> Option<Address> {
-        let address = address?;
-        if address.kind == 0 {
-            self.bad("published_address.kind", "is required");
-        }
-        let endpoint =
-            self.endpoint("published_address.endpoint", address.endpoint.unwrap_or_default());
-        Some(Address { kind: self.choice("published_address.kind", address.kind)?, endpoint })
-    }
-
     fn endpoint(&mut self, field: &str, endpoint: v1::Endpoint) -> Endpoint {
         Endpoint {
             host: self.required(format_args!("{field}.host"), endpoint.host, name::HOST),
@@ -82,27 +75,42 @@ impl Check {
         }
     }
 
-    /// A value that the server gave out. `None` if it is empty.
-    fn opaque<T: FromStr>(&mut self, field: &str, value: &str) -> Option<T> {
-        if value.is_empty() {
-            return None;
-        }
-        self.parsed(field, value, "a value from an earlier reply")
-    }
-
     fn not_older_than(&mut self, seen: Vec<String>) -> Version {
         let seen = self.at_most("not_older_than", seen, MAX_VERSIONS);
-        let seen: Vec<_> =
-            seen.iter().filter_map(|text| self.opaque("not_older_than", text)).collect();
+        let seen: Vec<_> = (seen.iter().filter(|text| !text.is_empty()))
+            .filter_map(|text| self.parsed("not_older_than", text, "a value from an earlier reply"))
+            .collect();
         Version::newest(&seen)
     }
 
-    fn settle_token(&mut self, text: &str) -> Option<CreateToken> {
-        let token: CreateToken = self.opaque("settle_token", text)?;
-        if !token.is_plausible(Timestamp::now()) {
-            self.bad("settle_token", "was issued in the future, so a server's clock is wrong");
+    fn placement(&mut self, field: &str, placement: Option<String>) -> Option<String> {
+        if placement.as_ref().is_some_and(|text| text.len() > MAX_PLACEMENT) {
+            self.bad(field, format!("is over the limit of {} KiB", MAX_PLACEMENT >> 10));
         }
-        Some(token)
+        placement
+    }
+
+    /// Rejects a request that sets a retired field or needs a newer server. Ignoring such fields
+    /// would silently drop a guarantee.
+    fn release(&mut self, min_server_version: &str, retired: &[(&str, bool)]) {
+        let numbers = |version: &str| -> Option<Vec<u32>> {
+            version.strip_prefix('v')?.split('.').map(|number| number.parse().ok()).collect()
+        };
+        let least = numbers(min_server_version);
+        let infra_id = ("infra_id", least.is_none() && !min_server_version.is_empty());
+        for (field, _) in retired.iter().chain([&infra_id]).filter(|(_, is_set)| *is_set) {
+            self.bad(
+                field,
+                "has been replaced by `placement` in infralb 0.2, so upgrade the caller",
+            );
+        }
+        if least.is_some_and(|least| least.get(..2) > numbers(VERSION).as_deref()) {
+            let problem = format!(
+                "is {}, so upgrade this server, which is {VERSION}",
+                quote(min_server_version)
+            );
+            self.bad("min_server_version", problem);
+        }
     }
 
     fn service_match(&mut self, wanted: v1::ServiceMatch) -> ServiceMatch {
@@ -134,35 +142,30 @@ impl TryFrom<v1::EnsureLoadBalancerRequest> for Ensure {
         if request.adopt_if.is_some() && !request.adopt {
             check.bad("adopt_if", "needs adopt");
         }
-        let create =
-            match (request.only_existing, check.opaque("create_token", &request.create_token)) {
-                (true, Some(token)) => Create::With(token),
-                (true, None) => Create::Never,
-                (false, token) => {
-                    if token.is_some() {
-                        check.bad("create_token", "needs only_existing");
-                    }
-                    Create::Always
-                }
-            };
+        #[expect(deprecated, reason = "they are read to be refused")]
+        let retired = [
+            ("published_address", request.published_address.is_some()),
+            ("only_existing", request.only_existing),
+            ("create_token", !request.create_token.is_empty()),
+        ];
+        check.release(&request.min_server_version, &retired);
         let ensure = Self {
-            imposed: Imposed::default(),
-            binding: None,
             target: check.target(request.r#ref),
             spec: check.spec(request.spec.unwrap_or_default()),
             wait: check.wait(request.wait),
             adopt: request.adopt.then(|| check.service_match(request.adopt_if.unwrap_or_default())),
+            reclaim: request.reclaim,
             dry_run: request.dry_run,
-            published: check.published(request.published_address),
             endpoint_in_use: request
                 .endpoint_in_use
                 .map(|endpoint| check.endpoint("endpoint_in_use", endpoint)),
-            infra_id: check.opaque("infra_id", &request.infra_id),
-            create,
+            placement: check.placement("placement", request.placement),
+            owner_placement: check.placement("owner_placement", request.owner_placement),
             view: View {
                 not_older_than: check.not_older_than(request.not_older_than),
                 backends: request.backends,
             },
+            ..Self::default()
         };
         check.finish(ensure)
     }
@@ -176,16 +179,25 @@ impl TryFrom<v1::DeleteLoadBalancerRequest> for Delete {
         if request.keep_service && request.delete_empty_namespace {
             check.bad("delete_empty_namespace", "cannot go with keep_service");
         }
+        if !request.selector.is_empty() && !request.keep_service {
+            check.bad("selector", "needs keep_service");
+        }
+        #[expect(deprecated, reason = "they are read to be refused")]
+        let retired = [
+            ("settle_token", !request.settle_token.is_empty()),
+            ("seen_version", !request.seen_version.is_empty()),
+        ];
+        check.release(&request.min_server_version, &retired);
         let delete = Self {
             target: check.target(request.r#ref),
             wait: check.wait(request.wait),
             keep_service: request.keep_service,
+            selector: check.labels("selector", request.selector),
             empty_namespace_too: request.delete_empty_namespace,
             adopt: request.adopt_if.map(|wanted| check.service_match(wanted)),
-            infra_id: check.opaque("infra_id", &request.infra_id),
             dry_run: request.dry_run,
-            settle: check.settle_token(&request.settle_token),
-            seen: check.opaque("seen_version", &request.seen_version),
+            placement: check.placement("placement", request.placement),
+            owner_placement: check.placement("owner_placement", request.owner_placement),
         };
         check.finish(delete)
     }
@@ -196,6 +208,9 @@ impl TryFrom<v1::PruneLoadBalancersRequest> for Prune {
 
     fn try_from(request: v1::PruneLoadBalancersRequest) -> Result<Self> {
         let mut check = Check::default();
+        #[expect(deprecated, reason = "it is read to be refused")]
+        let retired = [("settle_token", !request.settle_token.is_empty())];
+        check.release(&request.min_server_version, &retired);
         let owner = check.owner("owner", request.owner);
         let prune = Self {
             namespace: check.optional("namespace", request.namespace, name::DNS_LABEL),
@@ -204,11 +219,29 @@ impl TryFrom<v1::PruneLoadBalancersRequest> for Prune {
                 .map(|secret| check.secret("kubeconfig_secret", secret, &owner.namespace)),
             owner,
             keep: check.at_most("keep", request.keep, MAX_KEPT),
-            infra_id: check.opaque("infra_id", &request.infra_id),
             dry_run: request.dry_run,
-            settle: check.settle_token(&request.settle_token),
+            placement: check.placement("placement", request.placement),
         };
         check.finish(prune)
+    }
+}
+
+impl TryFrom<v1::ClaimLoadBalancersRequest> for ClaimAll {
+    type Error = Error;
+
+    fn try_from(request: v1::ClaimLoadBalancersRequest) -> Result<Self> {
+        let mut check = Check::default();
+        let owner = check.owner("owner", request.owner);
+        let claim = Self {
+            namespace: check.optional("namespace", request.namespace, name::DNS_LABEL),
+            secret: request
+                .kubeconfig_secret
+                .map(|secret| check.secret("kubeconfig_secret", secret, &owner.namespace)),
+            owner,
+            placement: check.placement("placement", Some(request.placement)).unwrap_or_default(),
+            reclaim: request.reclaim,
+        };
+        check.finish(claim)
     }
 }
 
@@ -217,16 +250,19 @@ impl TryFrom<v1::GetEndpointRequest> for Get {
 
     fn try_from(request: v1::GetEndpointRequest) -> Result<Self> {
         let mut check = Check::default();
+        #[expect(deprecated, reason = "it is read to be refused")]
+        let retired = [("published_address", request.published_address.is_some())];
+        check.release(&request.min_server_version, &retired);
         let get = Self {
             target: check.target(request.r#ref),
             wait: check.wait(request.wait),
             explain: request.explain,
-            published: check.published(request.published_address),
             endpoint_in_use: request
                 .endpoint_in_use
                 .map(|endpoint| check.endpoint("endpoint_in_use", endpoint)),
             allow_absent: request.allow_absent,
-            infra_id: check.opaque("infra_id", &request.infra_id),
+            placement: check.placement("placement", request.placement),
+            existing_service: request.existing_service,
             view: View {
                 not_older_than: check.not_older_than(request.not_older_than),
                 backends: request.backends,
@@ -236,25 +272,39 @@ impl TryFrom<v1::GetEndpointRequest> for Get {
     }
 }
 
-fn checked_target(target: Option<v1::LoadBalancerRef>) -> Result<Target> {
-    let mut check = Check::default();
-    let target = check.target(target);
-    check.finish(target)
-}
-
 impl TryFrom<v1::WatchEndpointRequest> for Watch {
     type Error = Error;
 
     fn try_from(request: v1::WatchEndpointRequest) -> Result<Self> {
-        Ok(Self { target: checked_target(request.r#ref)?, backends: false })
+        let mut check = Check::default();
+        let watch = Self { target: check.target(request.r#ref), backends: request.backends };
+        check.finish(watch)
     }
 }
 
-impl TryFrom<v1::WatchLoadBalancerRequest> for Watch {
+impl TryFrom<v1::WatchInstancesRequest> for WatchInstances {
     type Error = Error;
 
-    fn try_from(request: v1::WatchLoadBalancerRequest) -> Result<Self> {
-        Ok(Self { target: checked_target(request.r#ref)?, backends: request.backends })
+    fn try_from(request: v1::WatchInstancesRequest) -> Result<Self> {
+        let mut check = Check::default();
+        if request.selector.is_empty() {
+            check.bad("selector", "is required");
+        }
+        let owner = check.owner("owner", request.owner);
+        let target = Target {
+            name: owner.name.clone(),
+            namespace: check.optional("namespace", request.namespace, name::DNS_LABEL),
+            secret: request
+                .kubeconfig_secret
+                .map(|secret| check.secret("kubeconfig_secret", secret, &owner.namespace)),
+            owner,
+        };
+        let watch = Self {
+            target,
+            selector: check.labels("selector", request.selector),
+            interface: check.optional("interface", request.interface, name::WORD),
+        };
+        check.finish(watch)
     }
 }
 
@@ -268,6 +318,7 @@ impl TryFrom<v1::CheckCredentialsRequest> for CheckCredentials {
         let checked = Self {
             target: check.target(Some(target)),
             gateway: check.gateway("gateway", &request.gateway),
+            with_hostnames: request.with_hostnames,
         };
         check.finish(checked)
     }

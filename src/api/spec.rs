@@ -5,12 +5,13 @@ use std::collections::HashSet;
 use super::{check::Check, v1};
 use crate::model::{
     GatewayRef, IpFamily, IpFamilyPolicy, KEY_PREFIX, Labels, Port, Protocol, ServiceType, Spec,
-    VmBackends, name, text::quote,
+    VmBackends, Web, annotations::may_restrict, name, text::quote,
 };
 
 /// More than Kubernetes' default range of node ports holds.
 const MAX_PORTS: usize = 3_000;
 const MAX_SOURCE_RANGES: usize = 1_000;
+const MAX_ALLOWED_EDITS: usize = 100;
 const MAX_VMS: usize = 1_000;
 
 impl Check {
@@ -72,6 +73,12 @@ impl Check {
                 spec.gateway_host_prefix,
                 name::OBJECT_NAME,
             ),
+            gateway_hostnames: self.hostnames("spec.gateway_hostnames", spec.gateway_hostnames),
+            address_policy: self
+                .choice("spec.address_policy", spec.address_policy)
+                .unwrap_or_default(),
+            revision: self.optional("spec.revision", spec.revision, name::WORD),
+            allowed_edits: self.allowed_edits("spec.allowed_edits", spec.allowed_edits),
         };
         if spec.ip_families.len() > 1 && spec.ip_family_policy == Some(IpFamilyPolicy::SingleStack)
         {
@@ -85,6 +92,9 @@ impl Check {
             self.fits_gateway(&spec);
         } else {
             self.fits_type(&spec);
+        }
+        if !spec.gateway_hostnames.is_empty() {
+            self.fits_hostnames(&spec);
         }
         spec
     }
@@ -112,12 +122,38 @@ impl Check {
         refuse("spec.client_ip_affinity", spec.client_ip_affinity, PROXIED);
         refuse("spec.advertise_host", advertises_ip, "it is an IP, and a gateway routes by name");
         for (i, port) in spec.ports.iter().enumerate() {
-            let why = format!("it is {}, and a TLSRoute carries only TCP", port.protocol);
+            let why =
+                format!("port {} is {}, and a route carries only TCP", port.number, port.protocol);
             refuse(&format!("spec.ports[{i}].protocol"), port.protocol != Protocol::Tcp, &why);
             refuse(&format!("spec.ports[{i}].node_port"), port.node.is_some(), NO_ADDRESS);
         }
-        // A Gateway has no more listeners than that.
+        // Gateway API allows at most 64 listeners on a Gateway.
         refuse("spec.ports", spec.ports.len() > 64, "it has more than 64 ports");
+    }
+
+    fn hostnames(&mut self, field: &str, names: Vec<String>) -> Vec<String> {
+        let names = self.at_most(field, names, Web::MAX_HOSTNAMES);
+        let names: Vec<_> = names.iter().map(|host| name::normalize_host(host)).collect();
+        for (i, host) in names.iter().enumerate() {
+            self.follows(format_args!("{field}[{i}]"), host, name::ROUTE_HOST);
+        }
+        names
+    }
+
+    fn fits_hostnames(&mut self, spec: &Spec) {
+        if spec.gateway.is_none() {
+            self.bad("spec.gateway_hostnames", "needs a gateway");
+        }
+        if spec.advertise_host.is_some() {
+            self.bad(
+                "spec.advertise_host",
+                "cannot go with gateway_hostnames, which are its names",
+            );
+        }
+        for (key, _) in spec.annotations.iter().filter(|(key, value)| may_restrict(key, value)) {
+            let why = "can choose an address or who reaches it, and a gateway would ignore it";
+            self.bad("spec.annotations", format!("{} {why}", quote(key)));
+        }
     }
 
     fn keys(&mut self, spec: &Spec) {
@@ -219,7 +255,16 @@ impl Check {
             interface: interface.unwrap_or_else(|| "default".into()),
             terminating: self.vm_names("spec.vm_backends.terminating", backends.terminating),
             last_resort: self.vm_names("spec.vm_backends.last_resort", backends.last_resort),
+            group: self.optional("spec.vm_backends.group", backends.group, name::WORD),
         }
+    }
+
+    fn allowed_edits(&mut self, field: &str, keys: Vec<String>) -> Vec<String> {
+        let keys = self.at_most(field, keys, MAX_ALLOWED_EDITS);
+        for (i, key) in keys.iter().enumerate() {
+            self.follows(format_args!("{field}[{i}]"), key, name::KEY);
+        }
+        keys
     }
 
     fn vm_names(&mut self, field: &str, names: Vec<String>) -> Vec<String> {

@@ -16,7 +16,7 @@ fn code(reason: Reason) -> Code {
     match reason {
         InvalidField | InfraRejected => Code::InvalidArgument,
         ServiceNotFound => Code::NotFound,
-        NameTaken => Code::AlreadyExists,
+        NameTaken | OwnedElsewhere => Code::AlreadyExists,
         SecretNotAllowed | PolicyDenied | CallerForbidden => Code::PermissionDenied,
         CallerUnknown => Code::Unauthenticated,
         SecretNotFound | KubeconfigInvalid | KubeconfigUnsafe | InfraUnauthorized
@@ -28,7 +28,7 @@ fn code(reason: Reason) -> Code {
     }
 }
 
-/// For errors that can pass with no one's help.
+/// The suggested retry delay of each transient error.
 fn retry_delay(reason: Reason) -> Option<Duration> {
     match reason {
         Reason::Conflict | Reason::WatchEnded => Some(Duration::from_millis(100)),
@@ -66,24 +66,31 @@ impl From<Error> for Status {
 #[error("{message}")]
 pub struct CallError {
     pub code: Code,
-    /// Text, because a later server can have more reasons.
+    /// A string, because a newer server can send reasons that this client does not know.
     pub reason: String,
     pub message: String,
-    /// The infra namespace that the call was about, where the server had worked it out.
+    /// The infra namespace of the call, if the server had resolved it.
     pub namespace: Option<String>,
-    /// The request's fields that it is about, where the server says.
+    /// The request fields that the server named as violations.
     pub fields: Vec<String>,
     pub retry_after: Option<Duration>,
 }
 
 impl CallError {
+    /// For a failure without an `ErrorInfo` from the server.
+    fn unanswered(code: Code, reason: &str, message: String) -> Self {
+        let reason = reason.into();
+        Self { code, reason, message, namespace: None, fields: Vec::new(), retry_after: None }
+    }
+
     pub fn is(&self, reason: Reason) -> bool {
         self.reason == <&str>::from(reason)
     }
 
     /// Whether only a change to the request or to the Service can help, so that retrying is no use.
     pub fn needs_an_edit(&self) -> bool {
-        [Reason::InvalidField, Reason::NameTaken, Reason::WouldDisrupt, Reason::ImmutableField]
+        use Reason::{ImmutableField, InvalidField, NameTaken, OwnedElsewhere, WouldDisrupt};
+        [InvalidField, NameTaken, OwnedElsewhere, WouldDisrupt, ImmutableField]
             .into_iter()
             .any(|reason| self.is(reason))
     }
@@ -92,7 +99,7 @@ impl CallError {
         self.reason == SERVER_UNREACHABLE
     }
 
-    /// Whether the call says nothing of the load balancer, only that it could not be reached.
+    /// Whether the failure is transient, and so says nothing about the load balancer's state.
     pub fn is_outage(&self) -> bool {
         self.is_server_unreachable() || matches!(self.code, Code::Unavailable | Code::Aborted)
     }
@@ -107,15 +114,18 @@ impl From<Error> for CallError {
 impl From<Status> for CallError {
     fn from(status: Status) -> Self {
         let code = status.code();
+        let violations = status.get_details_bad_request().map(|bad| bad.field_violations);
+        let fields: Vec<_> = violations.into_iter().flatten().map(|bad| bad.field).collect();
+        // A server before 0.2 reads `min_server_version` as `infra_id`, and rejects it.
+        if code == Code::Unimplemented || fields.iter().any(|field| field == "infra_id") {
+            let message = "the infralb server is older than this program, so nothing was changed. Upgrade it. During an upgrade this passes by itself.";
+            return Self::unanswered(Code::Unimplemented, SERVER_UNREACHABLE, message.into());
+        }
         if let Some(mut info) = status.get_details_error_info().filter(|info| info.domain == DOMAIN)
         {
             let namespace = info.metadata.remove("namespace");
-            let violations = status
-                .get_details_bad_request()
-                .map(|bad| bad.field_violations)
-                .unwrap_or_default();
             return Self {
-                fields: violations.into_iter().map(|violation| violation.field).collect(),
+                fields,
                 code,
                 reason: text::plain(&info.reason),
                 message: text::plain(status.message()),
@@ -136,13 +146,6 @@ impl From<Status> for CallError {
                 ),
             ),
         };
-        Self {
-            code,
-            reason: reason.into(),
-            message,
-            namespace: None,
-            fields: Vec::new(),
-            retry_after: None,
-        }
+        Self::unanswered(code, reason, message)
     }
 }

@@ -1,5 +1,5 @@
-//! What differs between the kinds of InfraCluster: the choices of each one's own provider,
-//! which the code calls upstream.
+//! What differs between the kinds of InfraCluster: the conventions of each kind's own provider
+//! (CAPK or Virtink's), which the code calls upstream.
 
 use super::ROLE;
 use crate::k8s::Kind;
@@ -7,9 +7,9 @@ use crate::k8s::Kind;
 pub struct Adapter {
     pub kind: Kind,
     pub upstream_finalizer: &'static str,
-    /// From the object's name and its Cluster's.
+    /// Derives the Service's name from the names of the object and its Cluster.
     pub service_name: fn(&str, &str) -> String,
-    /// What marks a control plane VM, beside its Cluster's name.
+    /// The label that selects control plane VMs, together with the cluster name label.
     pub control_plane_label: (&'static str, &'static str),
     /// Where `controlPlaneServiceTemplate` has the type, as a JSON pointer.
     pub type_pointer: &'static str,

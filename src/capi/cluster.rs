@@ -23,12 +23,12 @@ pub struct Cluster {
     pub facts: ClusterFacts,
 }
 
-/// The part whose change calls for a reconcile.
+/// The fields whose change triggers a reconcile.
 #[derive(Debug, PartialEq)]
 pub struct ClusterFacts {
     paused: bool,
     pub control_plane_kind: Box<str>,
-    /// Whether Cluster API reaches the cluster's API server. `None` where it does not say.
+    /// The `RemoteConnectionProbe` condition. `None` if it is absent or Unknown.
     pub probe: Option<bool>,
     /// Whether the control plane has ever come up.
     pub initialized: bool,
@@ -111,7 +111,7 @@ pub fn cluster_name(object: &Meta) -> Option<&str> {
         .map(|owner| owner.name.as_str())
 }
 
-/// Whether `object` or its Cluster is paused or being moved. Nothing of it may be touched then.
+/// Whether `object` or its Cluster is paused, or `clusterctl move` is moving the object.
 pub fn is_paused(object: &Meta, cluster: Option<&Cluster>) -> bool {
     [PAUSED, DELETE_FOR_MOVE].iter().any(|key| object.annotations.contains_key(*key))
         || cluster.is_some_and(|cluster| cluster.facts.paused)

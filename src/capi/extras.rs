@@ -7,10 +7,8 @@ const RBAC: &str = "rbac.authorization.k8s.io/v1";
 
 pub const SELECTOR: &str = "capk.cluster.x-k8s.io/template-kind=extra-resource";
 
-pub const DEPLOYMENT: Kind = Kind::new("apps/v1", "Deployment", "deployments");
-
 pub const KINDS: [Kind; 5] = [
-    DEPLOYMENT,
+    Kind::new("apps/v1", "Deployment", "deployments"),
     Kind::new(RBAC, "RoleBinding", "rolebindings"),
     Kind::new(RBAC, "Role", "roles"),
     Kind::new("v1", "ServiceAccount", "serviceaccounts"),

@@ -24,7 +24,8 @@ pub struct InfraCluster {
     pub meta: Meta,
     spec: Spec,
     pub status: Status,
-    /// During a hand-back, a program that would put `managed-by` back, such as ClusterClass's controller.
+    /// With `hand-back` set: the field manager that would reapply `managed-by`, such as the
+    /// topology controller.
     pub applier: Option<Box<str>>,
 }
 
@@ -41,7 +42,8 @@ struct Wire {
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     control_plane_endpoint: Option<WireEndpoint>,
-    /// The CRDs do not check its metadata, so it is decoded apart, where a mistake can be reported.
+    /// The CRDs do not validate the template's metadata, so it is decoded later, where errors can
+    /// be reported.
     control_plane_service_template: Option<Box<RawValue>>,
     infra_cluster_secret_ref: Option<SecretRef>,
 }
@@ -136,8 +138,8 @@ impl InfraCluster {
         manager.trim().eq_ignore_ascii_case("infralb")
     }
 
-    /// What keeps the controller from doing its work, as far as the object shows it.
-    pub fn complaint(&self) -> Option<v1::Finding> {
+    /// The missing `managed-by` annotation, or a `LoadBalancerAvailable` that is not True, as a finding.
+    pub fn reported_problem(&self) -> Option<v1::Finding> {
         if !self.is_managed() {
             let message = format!("The object lacks the annotation {MANAGED_BY}: infralb.");
             return Some(v1::Finding {

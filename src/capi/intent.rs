@@ -1,13 +1,15 @@
 //! What an InfraCluster asks of the server: object → request.
 
 use super::{
-    Adapter, CLUSTER_NAME, InfraCluster, KUBEVIRT, Placement, cluster_name,
+    Adapter, CLUSTER_NAME, FINALIZER, InfraCluster, KUBEVIRT, PLACEMENT, cluster_name,
     infra_cluster::Template,
-    options::{BACKEND_INTERFACE, GATEWAY, Options},
+    options::{BACKEND_INTERFACE, EXISTING_SERVICE, GATEWAY, Options, RECLAIM, is_on},
 };
 use crate::{
     api::v1,
-    model::{Address, AddressKind, GatewayRef, IpFamily, Labels, ServiceType, labels, text::quote},
+    model::{
+        Address, AddressKind, GatewayRef, IpFamily, Labels, ServiceType, labels, name, text::quote,
+    },
 };
 
 const API_SERVER_PORT: u16 = 6443;
@@ -20,7 +22,7 @@ const JOIN_PORTS: [(&str, &str, u16); 4] = [
     ("TalosControlPlane", "trustd", 50001),
 ];
 
-/// An object with its kind. What it says holds whatever the object's options are.
+/// An InfraCluster with its adapter. Unlike [`Intent`], it is usable when the options are invalid.
 #[derive(Clone, Copy)]
 pub struct Subject<'a> {
     pub adapter: &'static Adapter,
@@ -41,59 +43,72 @@ impl<'a> Subject<'a> {
         }
     }
 
-    /// The placement on record, unless that is damaged.
-    pub fn recorded(self) -> Option<Placement> {
-        Placement::of(&self.object.meta).ok()?
+    /// Empty where none is stored.
+    pub fn placement(self) -> &'a str {
+        self.object.meta.annotation(PLACEMENT).unwrap_or_default()
+    }
+
+    /// The name in `existing-service`, unless infralb's finalizer shows that it still manages a Service.
+    pub fn existing_service(self) -> Option<&'a str> {
+        let meta = &self.object.meta;
+        let named = meta.annotation(EXISTING_SERVICE)?.trim();
+        ((name::DNS_LABEL.holds)(named) && !meta.has_finalizer(FINALIZER)).then_some(named)
     }
 
     /// Where upstream would put the Service. The namespace is empty where it is the server's default.
-    pub fn usual(self) -> Option<Placement> {
+    pub fn default_target(self) -> v1::LoadBalancerRef {
         let meta = &self.object.meta;
         let mut namespace = self.object.template_namespace();
         if namespace.is_empty() && self.adapter.defaults_to_own_namespace {
             namespace.clone_from(&meta.namespace);
         }
-        Some(Placement::new(
-            (self.adapter.service_name)(&meta.name, self.cluster_name()?),
-            namespace,
-        ))
-    }
-
-    /// Where the object's load balancer is, or would go.
-    pub fn placement(self) -> Option<Placement> {
-        self.recorded().or_else(|| {
-            let usual = self.usual()?;
-            let existing =
-                Options::of(&self.object.meta).ok().and_then(|options| options.existing_service);
-            Some(match existing {
-                Some(name) => Placement { existing: true, ..Placement::new(name, usual.namespace) },
-                None => usual,
-            })
-        })
-    }
-
-    pub fn target(self, placement: &Placement) -> v1::LoadBalancerRef {
         v1::LoadBalancerRef {
             owner: Some(self.owner()),
-            name: placement.name.clone(),
-            namespace: placement.namespace.clone(),
+            name: (self.adapter.service_name)(
+                &meta.name,
+                self.cluster_name().unwrap_or(&meta.name),
+            ),
+            namespace,
             kubeconfig_secret: self.object.secret(),
         }
     }
 
-    pub fn get(self, placement: &Placement) -> v1::GetEndpointRequest {
+    /// The Service that the object asks for, which a stored placement overrides. `None` while the
+    /// object has neither a Cluster nor a placement.
+    pub fn target(self) -> Option<v1::LoadBalancerRef> {
+        let mut target = self.default_target();
+        if let Some(existing) = self.existing_service() {
+            target.name = existing.into();
+        }
+        (self.cluster_name().is_some() || !self.placement().is_empty()).then_some(target)
+    }
+
+    pub fn get(self) -> v1::GetEndpointRequest {
         v1::GetEndpointRequest {
-            r#ref: Some(self.target(placement)),
+            r#ref: self.target(),
             allow_absent: true,
             backends: true,
-            published_address: placement.published.clone().map(Into::into),
             endpoint_in_use: self.endpoint_in_use(),
-            infra_id: placement.infra.clone(),
+            placement: Some(self.placement().into()),
+            existing_service: self.existing_service().is_some(),
             ..Default::default()
         }
     }
 
-    /// Set while upstream's finalizer shows that a Service of upstream's may be there.
+    pub fn delete(self) -> v1::DeleteLoadBalancerRequest {
+        v1::DeleteLoadBalancerRequest {
+            r#ref: Some(self.default_target()),
+            placement: Some(self.placement().into()),
+            ..Default::default()
+        }
+    }
+
+    /// Whether `balancer` is this object's, in this management cluster.
+    pub fn owns(self, balancer: &v1::LoadBalancer) -> bool {
+        balancer.owner() == Some(&self.owner()) && !balancer.managed_elsewhere
+    }
+
+    /// The match for adopting upstream's Service, while the object has upstream's finalizer.
     pub fn take_over(self) -> Option<v1::ServiceMatch> {
         let from_upstream = self.object.meta.has_finalizer(self.adapter.upstream_finalizer);
         from_upstream
@@ -103,25 +118,29 @@ impl<'a> Subject<'a> {
     /// The address of `balancer` that the object's endpoint names, or that is to become its endpoint.
     pub fn published(self, balancer: &v1::LoadBalancer) -> Option<Address> {
         let known = balancer.published_address.as_ref().and_then(v1::Address::to_model);
-        match self.object.endpoint() {
-            Some(endpoint) => known.filter(|known| known.endpoint.is(&endpoint)),
-            None if known.is_none() && balancer.state() == v1::State::Ready => {
-                // A server that does not know gateways would offer the cluster IP.
-                let needs_route = self.gateway().is_some();
-                balancer
-                    .known_addresses()
-                    .find(|address| !needs_route || address.kind == AddressKind::Gateway)
-            }
-            None => known,
-        }
+        known.filter(|known| {
+            self.object.endpoint().is_none_or(|endpoint| known.endpoint.is(&endpoint))
+        })
     }
 
-    /// Why upstream's controller, which would look at `usual`, would not carry on with `placement`.
-    pub fn hand_back_obstacle(self, placement: &Placement, usual: &Placement) -> Option<String> {
-        if placement.service != usual.name || placement.namespace != usual.namespace {
+    /// Why upstream's controller could not take `balancer` back. `namespace` is where it would look.
+    pub fn hand_back_obstacle(
+        self,
+        balancer: &v1::LoadBalancer,
+        namespace: &str,
+    ) -> Option<String> {
+        if balancer.managed_elsewhere && self.existing_service().is_none() {
             return Some(format!(
-                "it would look for the Service {}/{}, not {}/{}",
-                usual.namespace, usual.name, placement.namespace, placement.service
+                "it would delete the {}, which is another management cluster's",
+                balancer.title()
+            ));
+        }
+        let name = self.default_target().name;
+        if balancer.service_name != name || balancer.namespace() != namespace {
+            return Some(format!(
+                "it would look for the Service {namespace}/{name}, not {}/{}",
+                balancer.namespace(),
+                balancer.service_name
             ));
         }
         if let Some(gateway) = self.gateway() {
@@ -130,7 +149,7 @@ impl<'a> Subject<'a> {
                 quote(gateway)
             ));
         }
-        if !placement.existing && self.backend_interface().is_some() {
+        if self.existing_service().is_none() && self.backend_interface().is_some() {
             return Some(format!(
                 "it would not keep the EndpointSlices that {BACKEND_INTERFACE} needs. Remove that option first, and wait until the Service has its selector back"
             ));
@@ -140,9 +159,8 @@ impl<'a> Subject<'a> {
             ServiceType::LoadBalancer => AddressKind::Ingress,
             _ => AddressKind::ClusterIP,
         };
-        let is_upstreams_choice = placement.published.as_ref().is_some_and(|published| {
+        let is_upstreams_choice = self.published(balancer).is_some_and(|published| {
             published.kind == kind
-                && endpoint.is(&published.endpoint)
                 && endpoint.port == API_SERVER_PORT
                 && IpFamily::of(&endpoint.host).is_some()
         });
@@ -156,7 +174,7 @@ impl<'a> Subject<'a> {
         self.object.meta.annotation(GATEWAY).map(str::trim).filter(|name| !name.is_empty())
     }
 
-    /// The same as the API spells it, unless the option has a mistake.
+    /// The Gateway in the API's form. `None` if the option is unset or invalid.
     pub fn valid_gateway(self) -> Option<String> {
         Some(self.gateway()?.parse::<GatewayRef>().ok()?.to_string())
     }
@@ -174,15 +192,14 @@ impl<'a> Subject<'a> {
         ])
     }
 
-    /// One that the server would refuse is left out: it is the user's, and need not be usable here.
+    /// Omits an endpoint that the server would reject, since a user's own endpoint must not fail the call.
     fn endpoint_in_use(self) -> Option<v1::Endpoint> {
         let endpoint = self.object.endpoint()?;
-        (endpoint.port != 0 && (crate::model::name::HOST.holds)(&endpoint.host))
-            .then(|| endpoint.into())
+        (endpoint.port != 0 && (name::HOST.holds)(&endpoint.host)).then(|| endpoint.into())
     }
 }
 
-/// An object whose options and template are sound.
+/// An object whose options and template are valid.
 pub struct Intent<'a> {
     pub subject: Subject<'a>,
     pub options: Options,
@@ -200,12 +217,6 @@ impl<'a> Intent<'a> {
                     options.spec.gateway_host_prefix =
                         subject.cluster_name().unwrap_or_default().into();
                 }
-                // An endpoint that a user has rewritten is theirs from then on.
-                if let (Some(placement), Some(endpoint)) =
-                    (&mut options.placement, subject.object.endpoint())
-                {
-                    placement.published.take_if(|published| !published.endpoint.is(&endpoint));
-                }
                 Ok(Self { subject, options, template, control_plane_kind })
             }
             (Err(options), Err(template)) => Err(format!("{options}; {template}")),
@@ -213,16 +224,16 @@ impl<'a> Intent<'a> {
         }
     }
 
-    pub fn ensure(&self, placement: &Placement) -> v1::EnsureLoadBalancerRequest {
+    pub fn ensure(&self, placement: &str) -> v1::EnsureLoadBalancerRequest {
         let subject = self.subject;
         let adopt_if = subject.take_over();
         let mut labels = self.template.labels.clone();
         labels.insert(CLUSTER_NAME.into(), subject.cluster_name().unwrap_or_default().into());
         v1::EnsureLoadBalancerRequest {
-            r#ref: Some(subject.target(placement)),
+            r#ref: Some(subject.default_target()),
             spec: Some(v1::LoadBalancerSpec {
                 r#type: self.template.service_type.into(),
-                ports: self.ports(placement),
+                ports: self.ports(),
                 selector: subject.selector().into(),
                 labels: labels.into(),
                 annotations: self.template.annotations.clone().into(),
@@ -235,24 +246,21 @@ impl<'a> Intent<'a> {
             }),
             adopt: adopt_if.is_some(),
             adopt_if,
-            published_address: placement.published.clone().map(Into::into),
+            reclaim: is_on(&subject.object.meta, RECLAIM),
             endpoint_in_use: subject.endpoint_in_use(),
-            infra_id: placement.infra.clone(),
-            only_existing: true,
+            placement: Some(placement.into()),
             backends: true,
-            create_token: placement.create_token.clone(),
             ..Default::default()
         }
     }
 
-    fn ports(&self, placement: &Placement) -> Vec<v1::Port> {
+    fn ports(&self) -> Vec<v1::Port> {
         let mut front = v1::Port {
             port: self.options.port.map_or(API_SERVER_PORT, Into::into).into(),
             target_port: API_SERVER_PORT.into(),
             ..Default::default()
         };
         if self.template.service_type == ServiceType::NodePort
-            && placement.published.is_none()
             && let Some(own) = self.subject.object.endpoint()
         {
             front.preferred_node_port = own.port.into();

@@ -4,7 +4,6 @@ use std::{net::IpAddr, num::NonZeroU16, str::FromStr};
 
 use ipnet::IpNet;
 
-use super::{PLACEMENT, Placement, TENANT_PLACEMENT};
 use crate::{
     api::{parse_port, v1},
     k8s::Meta,
@@ -15,6 +14,10 @@ use crate::{
     },
 };
 
+/// Holds the API's `placement`, which only the server reads.
+pub const PLACEMENT: &str = "infralb.io/placement";
+pub const TENANT_PLACEMENT: &str = "infralb.io/tenant-placement";
+
 pub const EXISTING_SERVICE: &str = "infralb.io/existing-service";
 pub const GATEWAY: &str = "infralb.io/gateway";
 pub const HAND_BACK: &str = "infralb.io/hand-back";
@@ -22,8 +25,14 @@ pub const DRY_RUN: &str = "infralb.io/dry-run";
 pub const ABANDON: &str = "infralb.io/abandon";
 pub const DELETE_NAMESPACE: &str = "infralb.io/delete-namespace";
 pub const TENANT_SERVICES: &str = "infralb.io/tenant-services";
+pub const TENANT_GATEWAY: &str = "infralb.io/tenant-gateway";
+pub const TENANT_NODES: &str = "infralb.io/tenant-nodes";
 pub const REPAIR_PROVIDER_ID: &str = "infralb.io/repair-provider-id";
+pub const RECLAIM: &str = "infralb.io/reclaim";
 pub const BACKEND_INTERFACE: &str = "infralb.io/backend-interface";
+
+/// The options that the tenant controller acts on.
+pub const TENANT_SWITCHES: [&str; 3] = [TENANT_SERVICES, TENANT_NODES, REPAIR_PROVIDER_ID];
 
 #[derive(Debug, Default)]
 pub struct Options {
@@ -31,9 +40,8 @@ pub struct Options {
     pub port: Option<NonZeroU16>,
     /// `None` leaves the choice to the control plane's kind.
     pub extra_ports: Option<Vec<v1::Port>>,
-    /// The options that are fields of the API's spec as they stand.
+    /// The options that map directly to fields of the API's spec.
     pub spec: v1::LoadBalancerSpec,
-    pub placement: Option<Placement>,
 }
 
 /// Reads an option that is true or false.
@@ -44,15 +52,36 @@ pub fn switch(object: &Meta, key: &str) -> Result<bool, String> {
     }
 }
 
-/// Whether a switch is on. A value that is no switch's counts as off.
+/// Whether a boolean option is true. An invalid value counts as false.
 pub fn is_on(object: &Meta, key: &str) -> bool {
     switch(object, key) == Ok(true)
 }
 
-/// Where an object sets `field` of the API's request.
+/// The Gateway that the tenant's Services may be behind.
+pub fn tenant_gateway(object: &Meta) -> Result<Option<GatewayRef>, String> {
+    let value = object.annotation(TENANT_GATEWAY).filter(|value| !value.trim().is_empty());
+    value.map(|value| parsed(value, GatewayRef::EXPECTED)).transpose()
+}
+
+/// A message for each option of the tenant controller that has an invalid value.
+pub fn invalid_tenant_options(object: &Meta) -> impl Iterator<Item = String> {
+    let switches = TENANT_SWITCHES.into_iter().map(|key| (key, switch(object, key).err()));
+    let problems = switches.chain([(TENANT_GATEWAY, tenant_gateway(object).err())]);
+    problems.filter_map(|(key, problem)| {
+        Some(format!("{key} counts as off: {}. Correct that.", problem?))
+    })
+}
+
+/// The annotation or field of the object that sets `field` of the API's request.
 pub fn source_of(field: &str) -> Option<String> {
+    match field {
+        "placement" => return Some(PLACEMENT.into()),
+        "endpoint_in_use" => return Some("spec.controlPlaneEndpoint".into()),
+        _ => {}
+    }
     match field.strip_prefix("spec.")?.split(['[', '.']).next()? {
         "type" | "labels" | "annotations" => Some("spec.controlPlaneServiceTemplate".into()),
+        "allowed_edits" => Some("infralb.io/allow-edits".into()),
         "ports" => Some("infralb.io/port, infralb.io/extra-ports".into()),
         name => {
             let option = name.replace('_', "-");
@@ -101,13 +130,8 @@ impl Options {
     fn read(&mut self, object: &Meta, key: &str, value: &str) -> Result<(), String> {
         let spec = &mut self.spec;
         match key {
-            HAND_BACK | DRY_RUN | ABANDON | DELETE_NAMESPACE | TENANT_SERVICES
-            | REPAIR_PROVIDER_ID => drop(switch(object, key)?),
-            PLACEMENT => {
-                self.placement =
-                    Placement::of(object).map_err(|error| format!("it is damaged ({error})"))?;
-            }
-            TENANT_PLACEMENT => {}
+            _ if SWITCHES.contains(&key) => drop(switch(object, key)?),
+            PLACEMENT | TENANT_PLACEMENT => {}
             "infralb.io/extra-ports" => self.extra_ports = Some(list(value, parse_port)?),
             // A template's variable that was left empty means that the option is not set.
             _ if value.trim().is_empty()
@@ -115,6 +139,7 @@ impl Options {
             EXISTING_SERVICE => {
                 self.existing_service = Some(following(value, name::DNS_LABEL)?);
             }
+            TENANT_GATEWAY => drop(tenant_gateway(object)?),
             BACKEND_INTERFACE => drop(following(value, name::WORD)?),
             "infralb.io/allocate-node-ports" => {
                 spec.allocate_node_ports = Some(switch(object, key)?);
@@ -129,6 +154,9 @@ impl Options {
             }
             "infralb.io/load-balancer-ip" => {
                 spec.load_balancer_ip = parsed::<IpAddr>(value, "an IP address")?.to_string();
+            }
+            "infralb.io/allow-edits" => {
+                spec.allowed_edits = list(value, |key| following(key, name::KEY))?;
             }
             "infralb.io/source-ranges" => {
                 spec.source_ranges = list(value, |range| {
@@ -156,8 +184,21 @@ impl Options {
     }
 }
 
-const VALUED: [&str; 13] = [
+const SWITCHES: [&str; 8] = [
+    HAND_BACK,
+    DRY_RUN,
+    ABANDON,
+    DELETE_NAMESPACE,
+    TENANT_SERVICES,
+    TENANT_NODES,
+    REPAIR_PROVIDER_ID,
+    RECLAIM,
+];
+
+const VALUED: [&str; 15] = [
+    "allow-edits",
     "gateway",
+    "tenant-gateway",
     "existing-service",
     "port",
     "extra-ports",
@@ -173,12 +214,10 @@ const VALUED: [&str; 13] = [
 ];
 
 fn suggestion(key: &str) -> String {
-    let switches =
-        [HAND_BACK, DRY_RUN, ABANDON, DELETE_NAMESPACE, TENANT_SERVICES, REPAIR_PROVIDER_ID];
     let known = VALUED
         .map(|name| format!("{KEY_PREFIX}{name}"))
         .into_iter()
-        .chain(switches.map(String::from));
+        .chain(SWITCHES.map(String::from));
     let nearest = known
         .map(|known| (strsim::damerau_levenshtein(&known, &key.to_ascii_lowercase()), known))
         .min();

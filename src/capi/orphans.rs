@@ -1,5 +1,5 @@
 //! Which load balancers are orphans: those whose owner is an InfraCluster that no longer exists.
-//! They are never deleted unasked: after a `clusterctl move` they are another management cluster's.
+//! They are never deleted unasked: a restore can bring the owner back.
 
 use std::collections::HashSet;
 
@@ -15,8 +15,8 @@ pub fn adapter_of(owner: &v1::Owner) -> Option<&'static Adapter> {
     ADAPTERS.into_iter().find(|adapter| adapter.kind.name == kind)
 }
 
-/// Those of `suspects` whose object does not exist now. Call it after listing their load balancers,
-/// so that a cluster that was made meanwhile does not count. `namespace` is empty for all.
+/// The `suspects` whose object does not exist. Call this after listing their load balancers, so
+/// that a newly created cluster is not mistaken for a deleted one. `namespace` is empty for all.
 pub async fn gone<'a>(
     api: &Api,
     namespace: &str,

@@ -14,20 +14,20 @@ use crate::{
 
 /// The condition's type.
 pub const SERVING: &str = "EndpointServing";
-/// A cluster that has not served within this time is no longer just coming up.
-const COMING_UP: SignedDuration = SignedDuration::from_mins(20);
+/// How long a new cluster may take to serve before that is reported as a problem.
+const STARTUP_GRACE: SignedDuration = SignedDuration::from_mins(20);
 
 pub struct ServingCondition {
-    /// Its Event is no warning: only the caller knows whether the cluster is still coming up.
+    /// The Event is Normal, since only the caller knows whether the cluster is still starting.
     pub report: Report,
     /// Whether every new cluster shows this for a while.
-    pub is_usual_at_first: bool,
+    pub is_expected_at_startup: bool,
 }
 
 impl ServingCondition {
     fn new(status: Status, reason: ReportReason, message: &str) -> Self {
         let report = Report { status, event: Event::normal(reason, message) };
-        Self { report, is_usual_at_first: reason == ReportReason::EndpointUnreachable }
+        Self { report, is_expected_at_startup: reason == ReportReason::EndpointUnreachable }
     }
 
     fn of_finding(status: Status, finding: &v1::Finding) -> Self {
@@ -35,7 +35,7 @@ impl ServingCondition {
         let event = Event::new(camel_case(&finding.reason), &sentences(finding));
         Self {
             report: Report { status, event },
-            is_usual_at_first: finding.severity() == v1::Severity::Info
+            is_expected_at_startup: finding.severity() == v1::Severity::Info
                 || matches!(finding.reason.parse(), Ok(NoBackends | BackendsNotReady)),
         }
     }
@@ -44,7 +44,7 @@ impl ServingCondition {
 /// Whether the cluster is so new that it need not serve yet.
 pub fn is_coming_up(subject: Subject, cluster: Option<&Cluster>, now: Timestamp) -> bool {
     let created = subject.object.meta.creation_timestamp;
-    created.is_none_or(|created| now.duration_since(created) < COMING_UP)
+    created.is_none_or(|created| now.duration_since(created) < STARTUP_GRACE)
         && !cluster.is_some_and(|cluster| cluster.facts.initialized)
 }
 
@@ -54,7 +54,7 @@ pub fn serving(
     cluster: Option<&Cluster>,
     balancer: &v1::LoadBalancer,
 ) -> ServingCondition {
-    let service = balancer.place();
+    let service = balancer.title();
     let mut findings = balancer.findings.iter();
     if balancer.state() != v1::State::Ready {
         if let Some(finding) = findings.next() {
@@ -68,12 +68,10 @@ pub fn serving(
     {
         return ServingCondition::of_finding(Status::False, finding);
     }
-    if balancer.backends.is_none() {
-        if let Some(finding) = findings.find(|finding| finding.stage() == v1::Stage::Backends) {
-            return ServingCondition::of_finding(Status::Unknown, finding);
-        }
-        let message = "The infralb server does not report backends. Upgrade it.";
-        return ServingCondition::new(Status::Unknown, ReportReason::CannotInspect, message);
+    if balancer.backends.is_none()
+        && let Some(finding) = findings.find(|finding| finding.stage() == v1::Stage::Backends)
+    {
+        return ServingCondition::of_finding(Status::Unknown, finding);
     }
     let seen = format!("{service} has its address and a ready backend");
     let message = match cluster.and_then(|cluster| cluster.facts.probe) {
@@ -94,7 +92,7 @@ pub fn serving(
     ServingCondition::new(Status::True, ReportReason::Serving, &message)
 }
 
-/// What could be between Cluster API and a ready backend, each as the end of "Check that …".
+/// Possible reasons why Cluster API cannot reach a ready backend. Each completes "Check that …".
 pub fn suspects(subject: Subject, balancer: &v1::LoadBalancer) -> Vec<String> {
     let mut suspects = Vec::new();
     let published = subject.published(balancer);
@@ -134,16 +132,25 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::{capi::KUBEVIRT, model::FindingReason};
+    use crate::{
+        capi::KUBEVIRT,
+        model::{Finding, FindingReason, Stage},
+    };
 
-    fn judge(findings: &[FindingReason], counted: bool, probe: &str) -> Report {
+    fn serving_report(findings: &[FindingReason], counted: bool, probe: &str) -> Report {
         let spec = json!({"controlPlaneEndpoint": {"host": "api.test", "port": 6443}});
         let object = serde_json::from_value(json!({"metadata": {}, "spec": spec})).unwrap();
         let status = json!({"conditions": [{"type": "RemoteConnectionProbe", "status": probe}]});
         let cluster = serde_json::from_value(json!({"metadata": {}, "status": status})).unwrap();
+        let finding = |reason: FindingReason| match reason {
+            FindingReason::CannotInspect => {
+                Finding { stage: Stage::Backends, ..reason.finding("", "") }
+            }
+            _ => reason.finding("", ""),
+        };
         let balancer = v1::LoadBalancer {
             state: v1::State::Ready.into(),
-            findings: findings.iter().map(|reason| reason.finding("", "").into()).collect(),
+            findings: findings.iter().map(|&reason| finding(reason).into()).collect(),
             backends: counted.then(v1::BackendCount::default),
             source_ranges: vec!["192.0.2.0/24".into()],
             ..Default::default()
@@ -160,12 +167,12 @@ mod tests {
             (&[AddressChanged, NoBackends], true, "False", Status::False, "AddressChanged"),
             (&[NodeAddressUnstable, NoBackends], true, "False", Status::False, "NoBackends"),
             (&[], true, "False", Status::False, "EndpointUnreachable"),
-            (&[], false, "True", Status::Unknown, "CannotInspect"),
+            (&[CannotInspect], false, "True", Status::Unknown, "CannotInspect"),
         ] {
-            let report = judge(findings, counted, probe);
+            let report = serving_report(findings, counted, probe);
             assert_eq!((report.status, report.event.reason.as_str()), (status, reason));
         }
-        let message = judge(&[], true, "False").event.message;
+        let message = serving_report(&[], true, "False").event.message;
         assert!(
             message.contains("api.test:6443")
                 && message.contains("192.0.2.0/24")

@@ -9,7 +9,7 @@ use super::connection::ConnectionArgs;
 use crate::{
     api::{MAX_WAIT, parse_port, v1},
     capi::{ADAPTERS, TENANT_OWNER},
-    model::{IpFamily, IpFamilyPolicy, ServiceType, TrafficPolicy, text::quote},
+    model::{AddressPolicy, IpFamily, IpFamilyPolicy, ServiceType, TrafficPolicy, text::quote},
 };
 
 #[derive(Args)]
@@ -95,6 +95,9 @@ pub struct Ensure {
     /// Take over a Service of this name that has no owner
     #[arg(long, env = "INFRALB_ADOPT", value_parser = BoolishValueParser::new())]
     pub adopt: bool,
+    /// Take the Service from another management cluster, which this one replaces
+    #[arg(long, env = "INFRALB_RECLAIM", value_parser = BoolishValueParser::new())]
+    pub reclaim: bool,
     /// Have the infra cluster check the change, and store nothing
     #[arg(long, env = "INFRALB_DRY_RUN", value_parser = BoolishValueParser::new())]
     pub dry_run: bool,
@@ -164,6 +167,21 @@ pub struct Spec {
     /// Put it behind this Gateway of the infra cluster, by name and with no address of its own
     #[arg(long, env = "INFRALB_GATEWAY", value_name = "NAMESPACE/NAME")]
     gateway: Option<String>,
+    /// A name for its HTTP and TLS traffic there: `shop` or `*` under the owner's domain, or a full name
+    #[arg(
+        long,
+        env = "INFRALB_GATEWAY_HOSTNAMES",
+        value_name = "NAME",
+        value_delimiter = ',',
+        requires = "gateway"
+    )]
+    gateway_hostnames: Vec<String>,
+    /// `keep` refuses an edit that would move the address; `prefer` lets it move [default: keep]
+    #[arg(long, env = "INFRALB_ADDRESS_POLICY", value_name = "POLICY", value_parser = |text: &str| text.trim().parse::<AddressPolicy>().map_err(|_| "expected keep or prefer"))]
+    address_policy: Option<AddressPolicy>,
+    /// An annotation that may change, although it could cost the load balancer its address
+    #[arg(long, env = "INFRALB_ALLOW_EDITS", value_name = "KEY", value_delimiter = ',')]
+    allow_edits: Vec<String>,
 }
 
 fn wait(text: &str) -> Result<Duration, String> {
@@ -188,14 +206,14 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
 }
 
 /// Splits `[FIRST/]SECOND`.
-fn halves(text: &str) -> (String, String) {
+fn split_qualified(text: &str) -> (String, String) {
     let (first, second) = text.split_once('/').unwrap_or(("", text));
     (first.trim().to_owned(), second.trim().to_owned())
 }
 
 /// Reads `[NAMESPACE/]NAME`.
 pub fn secret(text: &str, default_namespace: &str) -> v1::SecretRef {
-    let (namespace, name) = halves(text);
+    let (namespace, name) = split_qualified(text);
     let namespace = if namespace.is_empty() { default_namespace.into() } else { namespace };
     v1::SecretRef { namespace, name }
 }
@@ -229,9 +247,12 @@ impl TryFrom<Spec> for v1::LoadBalancerSpec {
             client_ip_affinity: spec.client_ip_affinity,
             advertise_host: spec.advertise_host.unwrap_or_default(),
             gateway: spec.gateway.unwrap_or_default(),
+            gateway_hostnames: spec.gateway_hostnames,
             ip_family_policy: spec.ip_family_policy.map_or(0, Into::into),
             client_ip_affinity_seconds: spec.client_ip_affinity_seconds.unwrap_or_default(),
             allocate_node_ports: spec.allocate_node_ports,
+            address_policy: spec.address_policy.map_or(0, Into::into),
+            allowed_edits: spec.allow_edits.iter().map(|key| key.trim().into()).collect(),
             ..Self::default()
         })
     }
@@ -248,7 +269,7 @@ impl Common {
     }
 
     pub fn owner(&self, namespace: String, default_name: &str) -> v1::Owner {
-        let (kind, name) = halves(self.owner.as_deref().unwrap_or(default_name));
+        let (kind, name) = split_qualified(self.owner.as_deref().unwrap_or(default_name));
         // As with kubectl, the kinds that infralb knows may be typed in any case.
         let mut known = ADAPTERS.iter().map(|adapter| adapter.kind.name).chain([TENANT_OWNER]);
         let known = known.find(|known| known.eq_ignore_ascii_case(&kind));

@@ -7,7 +7,6 @@ use anyhow::{Context, ensure};
 use super::{
     Exit, args,
     connection::Invocation,
-    fleet::credentials_name,
     output::{self, Format, WARN},
     progress::{follow, wait_while},
 };
@@ -15,10 +14,11 @@ use crate::{
     api::{client::Client, v1},
     capi::orphans,
     model::text::plain,
+    survey::fleet::credentials_name,
 };
 
 /// Waits for the address of a pending load balancer, if asked to.
-async fn settle(
+async fn wait_for_address(
     client: &Client,
     target: &v1::LoadBalancerRef,
     balancer: &mut v1::LoadBalancer,
@@ -40,11 +40,12 @@ async fn settle(
 pub async fn ensure(args: args::Ensure) -> anyhow::Result<Exit> {
     let connection = &args.named.common.connection;
     let target = args.named.choose_own().await?;
-    let client = connection.client(target.kubeconfig_secret.as_ref()).await?;
+    let client = connection.writer(target.kubeconfig_secret.as_ref()).await?;
     let request = v1::EnsureLoadBalancerRequest {
         r#ref: Some(target.clone()),
         spec: Some(args.spec.try_into()?),
         adopt: args.adopt,
+        reclaim: args.reclaim,
         dry_run: args.dry_run,
         ..Default::default()
     };
@@ -62,7 +63,9 @@ pub async fn ensure(args: args::Ensure) -> anyhow::Result<Exit> {
         anstream::eprintln!("{WARN}warning:{WARN:#} {}", plain(warning));
     }
     let left = wait.map(|wait| wait.saturating_sub(started.elapsed()));
-    let exit = settle(&client, &target, reply.load_balancer.get_or_insert_default(), left).await?;
+    let exit =
+        wait_for_address(&client, &target, reply.load_balancer.get_or_insert_default(), left)
+            .await?;
     connection.output.print("EnsureLoadBalancerResponse", &reply, || {
         let balancer = reply.load_balancer.clone().unwrap_or_default();
         let outcome = reply
@@ -77,7 +80,7 @@ pub async fn ensure(args: args::Ensure) -> anyhow::Result<Exit> {
         };
         let summary = format!(
             "Service {} {outcome}{}{changed}\n",
-            output::service(&balancer),
+            balancer.service_text(),
             dry_run_note(args.dry_run)
         );
         if args.dry_run { summary } else { summary + &output::details(&balancer) }
@@ -92,9 +95,11 @@ fn dry_run_note(dry_run: bool) -> &'static str {
 pub async fn get(args: args::Get) -> anyhow::Result<Exit> {
     let connection = &args.named.common.connection;
     let chosen = args.named.choose().await?;
-    let client = connection.client(chosen.target.kubeconfig_secret.as_ref()).await?;
-    let mut balancer = client.get(chosen.get()).await?.load_balancer.unwrap_or_default();
-    let exit = settle(&client, &chosen.target, &mut balancer, args.wait.wait).await?;
+    let client = connection.reader(chosen.target.kubeconfig_secret.as_ref()).await?;
+    let mut balancer = client.get(chosen.get()).await?;
+    let exit =
+        wait_for_address(&client, &chosen.found_at(&balancer), &mut balancer, args.wait.wait)
+            .await?;
     connection.output.print("LoadBalancer", &balancer, || output::details(&balancer))?;
     Ok(exit)
 }
@@ -103,7 +108,7 @@ pub async fn list(args: args::List, invocation: &Invocation) -> anyhow::Result<E
     let connection = &args.common.connection;
     let request = args.request().await?;
     let secret = request.kubeconfig_secret.clone();
-    let load_balancers = connection.client(secret.as_ref()).await?.list(request).await?;
+    let load_balancers = connection.reader(secret.as_ref()).await?.list(request).await?;
     let reply = v1::ListLoadBalancersResponse { load_balancers, next_page_token: String::new() };
     if reply.load_balancers.is_empty() && connection.output == Format::Table {
         anstream::eprintln!("No load balancers found.");
@@ -126,10 +131,11 @@ pub async fn list(args: args::List, invocation: &Invocation) -> anyhow::Result<E
 pub async fn watch(args: args::Named) -> anyhow::Result<Exit> {
     let mut last = None;
     let connection = &args.common.connection;
-    let target = args.choose().await?.target;
-    let client = connection.client(target.kubeconfig_secret.as_ref()).await?;
+    let chosen = args.choose().await?;
+    let client = connection.reader(chosen.target.kubeconfig_secret.as_ref()).await?;
+    let target = chosen.resolve(&client).await?;
     follow(&client, &target, |balancer| {
-        // The stream also tells of changes to the Service that do not show here.
+        // The stream also reports changes that are not printed, which would repeat the line.
         let shown = Some(v1::LoadBalancer {
             version: String::new(),
             published_address: None,
@@ -148,7 +154,7 @@ pub async fn watch(args: args::Named) -> anyhow::Result<Exit> {
 pub async fn delete(args: args::Delete) -> anyhow::Result<Exit> {
     let connection = &args.named.common.connection;
     let target = args.named.choose_own().await?;
-    let client = connection.client(target.kubeconfig_secret.as_ref()).await?;
+    let client = connection.writer(target.kubeconfig_secret.as_ref()).await?;
     let request = v1::DeleteLoadBalancerRequest {
         r#ref: Some(target.clone()),
         keep_service: args.keep_service,
@@ -156,16 +162,16 @@ pub async fn delete(args: args::Delete) -> anyhow::Result<Exit> {
         dry_run: args.dry_run,
         ..Default::default()
     };
-    if args.dry_run {
-        require_support(&client, &target, "--dry-run").await?;
-    }
     let mut reply = client.delete(request.clone()).await?;
     if let Some(wait) = args.wait.wait
         && reply.outcome() == v1::DeleteOutcome::Deleting
     {
         wait_while(&client, &target, v1::State::Deleting, wait).await?;
-        reply = client.delete(request).await?;
-        if reply.outcome() == v1::DeleteOutcome::Absent {
+        // The placement protects a new Service that has been created under this name meanwhile.
+        reply = client
+            .delete(v1::DeleteLoadBalancerRequest { placement: Some(reply.placement), ..request })
+            .await?;
+        if reply.outcome() != v1::DeleteOutcome::Deleting {
             reply.set_outcome(v1::DeleteOutcome::Deleted);
         }
     }
@@ -175,6 +181,9 @@ pub async fn delete(args: args::Delete) -> anyhow::Result<Exit> {
             if args.wait.wait.is_some() { Exit::NotWorking } else { Exit::Done },
         ),
         v1::DeleteOutcome::Absent => ("does not exist", Exit::Done),
+        v1::DeleteOutcome::NotOwned if !reply.findings.is_empty() => {
+            ("was left alone", Exit::NotFound)
+        }
         v1::DeleteOutcome::NotOwned => {
             ("is not this owner's, and was left alone; see --owner", Exit::NotFound)
         }
@@ -193,7 +202,22 @@ pub async fn prune(args: args::Prune) -> anyhow::Result<Exit> {
     let common = &args.common;
     let connection = &common.connection;
     let owner = common.owner(connection.namespace().await?, "");
-    // A cluster's load balancers are its controller's, and a restore can bring an owner back.
+    let target = v1::LoadBalancerRef {
+        name: owner.name.clone(),
+        owner: Some(owner.clone()),
+        namespace: common.infra_namespace(),
+        kubeconfig_secret: common.secret(),
+    };
+    let client = connection.writer(target.kubeconfig_secret.as_ref()).await?;
+    // Taken before the check that the owner is gone, so that the prune skips a recreated owner's Services.
+    let request = v1::GetEndpointRequest {
+        r#ref: Some(target.clone()),
+        allow_absent: true,
+        placement: Some(String::new()),
+        ..Default::default()
+    };
+    let placement = client.get(request).await?.placement;
+    // Refuses while the InfraCluster exists, since the controller manages its load balancers.
     if let Some(adapter) = orphans::adapter_of(&owner) {
         let shown = format!("{} {}/{}", adapter.kind.name, owner.namespace, owner.name);
         let gone = async {
@@ -207,19 +231,12 @@ pub async fn prune(args: args::Prune) -> anyhow::Result<Exit> {
             "the {shown} exists, so its load balancers are no orphans. Edit or delete that object instead."
         );
     }
-    let target = v1::LoadBalancerRef {
-        name: owner.name.clone(),
-        owner: Some(owner),
-        namespace: common.infra_namespace(),
-        kubeconfig_secret: common.secret(),
-    };
-    let client = connection.client(target.kubeconfig_secret.as_ref()).await?;
-    require_support(&client, &target, "prune").await?;
     let request = v1::PruneLoadBalancersRequest {
         owner: target.owner,
         namespace: target.namespace,
         kubeconfig_secret: target.kubeconfig_secret,
         keep: args.keep,
+        placement: Some(placement),
         dry_run: args.dry_run,
         ..Default::default()
     };
@@ -236,23 +253,4 @@ pub async fn prune(args: args::Prune) -> anyhow::Result<Exit> {
         lines.join("\n") + "\n" + &output::findings(&reply.findings)
     })?;
     Ok(Exit::Done)
-}
-
-/// A server of the first release would ignore `dry_run` and `keep`, and delete.
-async fn require_support(
-    client: &Client,
-    target: &v1::LoadBalancerRef,
-    what: &str,
-) -> anyhow::Result<()> {
-    let request = v1::GetEndpointRequest {
-        r#ref: Some(target.clone()),
-        allow_absent: true,
-        ..Default::default()
-    };
-    let reply = client.get(request).await?;
-    ensure!(
-        !reply.create_token.is_empty(),
-        "this server is too old for {what}. Upgrade it, or give --local."
-    );
-    Ok(())
 }

@@ -1,48 +1,52 @@
 //! `check`: what each cluster's credentials lack, and what infralb would do to its Service.
 //!
-//! It makes only dry runs. `forecast` reads their replies, `rbac` turns what is missing into
-//! manifests, and `print` shows both.
+//! It makes only dry runs. `forecast` reads their replies, `takeover` makes those for tenants'
+//! Services, `rbac` turns what is missing into manifests, and `print` shows it all.
 
-mod extras;
-mod forecast;
 mod print;
 mod rbac;
+mod takeover;
 
-use std::{
-    collections::{HashMap, HashSet},
-    path::PathBuf,
-    sync::Arc,
-};
+use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use clap::Args;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use self::{
-    forecast::{Forecast, Outcome},
     print::{CheckOutput, Row},
     rbac::{Account, Grant},
+    takeover::Tenants,
 };
 use super::{
     Exit,
     connection::{Invocation, ScopeArgs},
-    fleet::{Fleet, Manager, Member, stops_the_command},
     output,
-    progress::Spinner,
 };
 use crate::{
     api::{client::Client, status::CallError, v1},
-    capi::{Intent, Placement, TENANT_OWNER},
-    k8s::{Key, Record},
+    capi::{
+        Intent,
+        options::{TENANT_SERVICES, is_on, tenant_gateway},
+        tenants,
+    },
+    k8s::Secrets,
     model::flag,
     server::local::Confinement,
+    survey::{
+        fleet::{self, Fleet, Manager, Member, stops_the_command},
+        forecast::{Forecast, Outcome},
+        spinner::Spinner,
+    },
+    tenant::Rules,
 };
 
 /// Dry runs pass through admission, so they are kept to what a controller would send.
 const PARALLEL_CLUSTERS: usize = 32;
 
 #[derive(Args)]
+#[command(mut_arg("node_grace", |flag| flag.hide(true)))]
 pub struct Check {
     /// The policy that the server has, or is to have; implies --local
     #[arg(long, env = "INFRALB_POLICY", value_name = "FILE")]
@@ -55,21 +59,22 @@ pub struct Check {
     rbac: Option<Grant>,
     #[command(flatten)]
     scope: ScopeArgs,
+    #[command(flatten)]
+    rules: Rules,
 }
 
-type Tried = Result<v1::CheckCredentialsResponse, CallError>;
+type CredentialsResult = Result<v1::CheckCredentialsResponse, CallError>;
 
 struct Checker {
     client: Client,
     is_local: bool,
-    /// See [`extras::left_behind`].
-    with_extras: HashSet<Key>,
+    tenants: Tenants,
     /// Clusters that share their credentials and their infra namespace share one call.
-    tried: Mutex<HashMap<v1::CheckCredentialsRequest, Arc<OnceCell<Tried>>>>,
+    results: Mutex<HashMap<v1::CheckCredentialsRequest, Arc<OnceCell<CredentialsResult>>>>,
 }
 
 pub async fn run(args: Check, invocation: &Invocation) -> anyhow::Result<Exit> {
-    let Check { policy, shared_secret_namespace, rbac, scope } = args;
+    let Check { policy, shared_secret_namespace, rbac, scope, rules } = args;
     let connection = &scope.connection;
     let is_local = scope.is_local() || policy.is_some() || !shared_secret_namespace.is_empty();
     let client = if is_local {
@@ -82,9 +87,11 @@ pub async fn run(args: Check, invocation: &Invocation) -> anyhow::Result<Exit> {
     let progress = Spinner::start("Listing the clusters")?;
     let fleet = Fleet::read(connection.management().await?, &namespace).await?;
     let members = fleet.members();
-    let with_extras = extras::left_behind(connection.management().await?, &namespace).await;
-    let with_extras = with_extras.context("cannot list the Deployments")?;
-    let checker = Checker { client, is_local, with_extras, tried: Mutex::default() };
+    let api = connection.management().await?;
+    let machines =
+        fleet::machines(api, &namespace).await.context("cannot list the KubevirtMachines")?;
+    let tenants = Tenants { secrets: Secrets::new(api), machines, rules };
+    let checker = Checker { client, is_local, tenants, results: Mutex::default() };
     let jobs = members
         .iter()
         .map(|member| (member.subject.object.meta.key().to_string(), checker.row(*member)));
@@ -111,42 +118,54 @@ impl Checker {
         let subject = member.subject;
         let mut row = Row::new(member.heading(), Outcome::Skipped.into());
         let tenants = member.tenants().map(|(placement, secret)| (secret, placement.namespace));
-        let placement = match (member.manager(), member.cluster, subject.placement()) {
+        let target = match (member.manager(), member.cluster, subject.target()) {
             (Manager::Other(_), ..) => Err("another program manages it"),
             _ if subject.object.meta.is_deleting() => Err("it is being deleted"),
-            (_, Some(_), Some(placement)) => Ok(placement),
+            (_, Some(_), Some(target)) => Ok(target),
             _ => Err("no Cluster owns it"),
         };
-        let control_plane =
-            placement.iter().map(|place| (member.secret(), place.namespace.clone()));
-        let mut places: Vec<_> = control_plane.chain(tenants.clone()).collect();
-        places.dedup();
-        // The first place is the control plane's, which alone can be behind a gateway.
-        let mut gateway = if placement.is_ok() { subject.valid_gateway() } else { None };
-        for (secret, namespace) in places {
-            match self.access(member, secret, namespace, gateway.take().unwrap_or_default()).await {
+        let mut control_plane =
+            target.iter().map(|target| (member.secret(), target.namespace.clone())).next();
+        if let Some((_, namespace)) = &mut control_plane
+            && !subject.placement().is_empty()
+        {
+            // An error is ignored here, since the calls below hit and report it too.
+            match self.client.get(v1::GetEndpointRequest { backends: false, ..subject.get() }).await
+            {
+                Ok(found) => found.namespace().clone_into(namespace),
+                Err(error) => *namespace = error.namespace.unwrap_or(namespace.clone()),
+            }
+        }
+        let behind = |gateway: Option<String>, is_web: bool| v1::CheckCredentialsRequest {
+            with_hostnames: is_web && gateway.is_some(),
+            gateway: gateway.unwrap_or_default(),
+            r#ref: None,
+        };
+        let web = tenant_gateway(&subject.object.meta).ok().flatten();
+        let web = behind(web.map(|gateway| gateway.to_string()), true);
+        let mut places = Vec::from_iter(
+            control_plane.map(|place| (place, behind(subject.valid_gateway(), false))),
+        );
+        if let Some(place) = tenants.clone()
+            && (web.with_hostnames || places.iter().all(|(first, _)| *first != place))
+        {
+            places.push((place, web));
+        }
+        for ((secret, namespace), request) in places {
+            match self.access(member, secret, namespace, request).await {
                 Ok(access) => row.credentials.extend(access),
                 Err(error) => {
-                    ensure!(
-                        error.code != tonic::Code::Unimplemented,
-                        "this server cannot check credentials. Upgrade it, or give --local."
-                    );
                     row.forecast = failed(error)?;
                     return Ok(row);
                 }
             }
         }
-        row.forecast = match placement {
-            Ok(placement) => self.dry_run(member, placement).await.or_else(failed)?,
+        row.forecast = match target {
+            Ok(_) => self.dry_run(member).await.or_else(failed)?,
             Err(why) => Outcome::Skipped.because("", why),
         };
-        if row.forecast.outcome != Outcome::Skipped
-            && member.cluster.is_some_and(|cluster| self.with_extras.contains(&cluster.key()))
-        {
-            row.forecast.note(extras::REASON, extras::MESSAGE.into());
-        }
         if let Some((kubeconfig_secret, namespace)) = tenants {
-            let owner = Some(v1::Owner { kind: TENANT_OWNER.into(), ..subject.owner() });
+            let owner = Some(tenants::owner(&subject.object.meta));
             let request = v1::ListLoadBalancersRequest {
                 owner,
                 namespace,
@@ -158,16 +177,20 @@ impl Checker {
                 Err(error) => row.forecast.note(&error.reason, error.message),
             }
         }
+        let services = self.tenants.services(&self.client, member, &mut row.forecast);
+        row.tenant_services = Box::pin(services).await?;
+        row.serves_tenant = is_on(&subject.object.meta, TENANT_SERVICES);
         Ok(row)
     }
 
-    /// `None` where the credentials would be the user's here, and the server's once it is installed.
+    /// `None` for a local run without a Secret, which would check the user's credentials and not
+    /// the server's.
     async fn access(
         &self,
         member: Member<'_>,
         secret: Option<v1::SecretRef>,
         namespace: String,
-        gateway: String,
+        request: v1::CheckCredentialsRequest,
     ) -> Result<Option<Account>, CallError> {
         if secret.is_none() && self.is_local {
             return Ok(None);
@@ -180,18 +203,14 @@ impl Checker {
             namespace,
             kubeconfig_secret: secret.clone(),
         };
-        let request = v1::CheckCredentialsRequest { r#ref: Some(target), gateway };
-        let cell = self.tried.lock().entry(request.clone()).or_default().clone();
+        let request = v1::CheckCredentialsRequest { r#ref: Some(target), ..request };
+        let cell = self.results.lock().entry(request.clone()).or_default().clone();
         let reply = cell.get_or_init(|| self.client.check_credentials(request)).await;
         Ok(Some(Account::new(secret.as_ref(), reply.clone()?)))
     }
 
     /// Sends what the controller would send, as a dry run.
-    async fn dry_run(
-        &self,
-        member: Member<'_>,
-        placement: Placement,
-    ) -> Result<Forecast, CallError> {
+    async fn dry_run(&self, member: Member<'_>) -> Result<Forecast, CallError> {
         let subject = member.subject;
         let intent = match Intent::new(subject, member.control_plane_kind()) {
             Ok(intent) => intent,
@@ -201,22 +220,18 @@ impl Checker {
                 );
             }
         };
-        let placement = intent.options.placement.clone().unwrap_or(placement);
-        if placement.existing {
-            let request = v1::GetEndpointRequest {
-                allow_absent: false,
-                backends: false,
-                ..subject.get(&placement)
-            };
+        if let Some(name) = &intent.options.existing_service {
+            let request =
+                v1::GetEndpointRequest { allow_absent: false, backends: false, ..subject.get() };
             self.client.get(request).await?;
-            return Ok(Forecast::of_users_service(&member.manager(), &placement.service));
+            return Ok(Forecast::of_users_service(&member.manager(), name));
         }
         let request = v1::EnsureLoadBalancerRequest {
             dry_run: true,
             backends: false,
-            ..intent.ensure(&placement)
+            ..intent.ensure(subject.placement())
         };
-        Ok(Forecast::of_dry_run(subject, &self.client.ensure(request).await?))
+        Ok(Forecast::of_dry_run(subject.object.endpoint(), &self.client.ensure(request).await?))
     }
 }
 

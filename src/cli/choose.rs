@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::args::Named;
 use crate::{
-    api::v1,
+    api::{client::Client, status::CallError, v1},
     capi::{ADAPTERS, Adapter, CLUSTERS, Cluster, InfraCluster, Subject},
     k8s::{Api, Failure, Kind},
     model::{name, text::quote},
@@ -14,7 +14,7 @@ use crate::{
 
 pub struct Chosen {
     pub target: v1::LoadBalancerRef,
-    /// Set where it was named by its object.
+    /// Set if NAME was that of a Cluster or an InfraCluster.
     object: Option<(&'static Adapter, InfraCluster)>,
 }
 
@@ -25,13 +25,29 @@ impl Chosen {
 
     /// The read that also checks an object's endpoint against the Service.
     pub fn get(&self) -> v1::GetEndpointRequest {
-        let request = self.subject().and_then(|subject| Some(subject.get(&subject.placement()?)));
+        let request = self.subject().map(Subject::get);
         v1::GetEndpointRequest {
             r#ref: Some(self.target.clone()),
             allow_absent: false,
             backends: false,
             ..request.unwrap_or_default()
         }
+    }
+
+    /// The target, with the name and namespace at which `balancer` was found.
+    pub fn found_at(&self, balancer: &v1::LoadBalancer) -> v1::LoadBalancerRef {
+        let v1::LoadBalancerRef { name, namespace, .. } =
+            balancer.r#ref.clone().unwrap_or_default();
+        v1::LoadBalancerRef { name, namespace, ..self.target.clone() }
+    }
+
+    pub async fn resolve(&self, client: &Client) -> Result<v1::LoadBalancerRef, CallError> {
+        if self.subject().is_none_or(|subject| subject.placement().is_empty()) {
+            return Ok(self.target.clone());
+        }
+        Ok(self.found_at(
+            &client.get(v1::GetEndpointRequest { allow_absent: true, ..self.get() }).await?,
+        ))
     }
 }
 
@@ -65,15 +81,15 @@ impl Named {
             .await
             .with_context(|| format!("cannot read the {shown}"))?;
         let subject = Subject { adapter, object: &object };
-        let Some(placement) = subject.placement() else {
+        let Some(target) = subject.target() else {
             bail!(
                 "no Cluster owns the {shown} yet, so it has no load balancer. Check its Cluster's infrastructureRef."
             );
         };
-        Ok(Chosen { target: subject.target(&placement), object: Some((adapter, object)) })
+        Ok(Chosen { target, object: Some((adapter, object)) })
     }
 
-    /// For the commands that write: an object's load balancer is its controller's to change.
+    /// For the commands that write. Rejects `KIND/NAME`, since only the controller changes those.
     pub async fn choose_own(&self) -> anyhow::Result<v1::LoadBalancerRef> {
         ensure!(
             !self.name.contains('/'),

@@ -29,7 +29,7 @@ pub struct ConnectionArgs {
     context: Option<String>,
     /// Run the server inside this command, with your kubeconfig, and ignore --server
     #[arg(long, env = "INFRALB_LOCAL", value_parser = BoolishValueParser::new())]
-    pub local: bool,
+    local: bool,
     #[command(flatten)]
     pub remote: Remote,
     /// Made once, since a kubeconfig can run a program that asks the user to log in.
@@ -68,9 +68,27 @@ impl ConnectionArgs {
         }
     }
 
-    /// A client for calls with `secret`.
-    pub async fn client(&self, secret: Option<&v1::SecretRef>) -> anyhow::Result<Client> {
-        if !self.local {
+    /// Whether a command that only reads runs the server inside itself.
+    pub fn reads_locally(&self) -> bool {
+        self.local || !self.remote.is_named()
+    }
+
+    /// A client for reads with `secret`.
+    pub async fn reader(&self, secret: Option<&v1::SecretRef>) -> anyhow::Result<Client> {
+        self.connect(self.reads_locally(), secret).await
+    }
+
+    /// A client for writes with `secret`. Only `--local` makes one that bypasses the server's policy.
+    pub async fn writer(&self, secret: Option<&v1::SecretRef>) -> anyhow::Result<Client> {
+        self.connect(self.local, secret).await
+    }
+
+    async fn connect(
+        &self,
+        is_local: bool,
+        secret: Option<&v1::SecretRef>,
+    ) -> anyhow::Result<Client> {
+        if !is_local {
             return Client::new(self.remote.clone(), 1);
         }
         let shared = Vec::from_iter(secret.map(|secret| secret.namespace.clone()));
@@ -93,7 +111,7 @@ impl ScopeArgs {
     }
 
     pub fn is_local(&self) -> bool {
-        self.connection.local || !self.connection.remote.is_named()
+        self.connection.reads_locally()
     }
 }
 

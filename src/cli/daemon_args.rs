@@ -21,7 +21,7 @@ pub enum DaemonCommand {
         #[command(flatten)]
         settings: controller::Settings,
     },
-    /// Serve the LoadBalancer Services inside tenant clusters
+    /// Serve the LoadBalancer Services inside tenant clusters, and initialize their Nodes
     TenantController {
         #[command(flatten)]
         daemon: Daemon,
@@ -50,7 +50,7 @@ impl DaemonCommand {
             Self::Controller { daemon, options, settings } => {
                 daemon.run(|config, metrics, stop| {
                     reconcile::run(
-                        "infralb-controller",
+                        controller::NAME,
                         options,
                         config,
                         metrics,
@@ -61,14 +61,9 @@ impl DaemonCommand {
             }
             Self::TenantController { daemon, options, rules } => {
                 daemon.run(|config, metrics, stop| {
-                    reconcile::run(
-                        "infralb-tenant-controller",
-                        options,
-                        config,
-                        metrics,
-                        stop,
-                        move |context| tenant::run(context, rules.clone()),
-                    )
+                    reconcile::run(tenant::NAME, options, config, metrics, stop, move |context| {
+                        tenant::run(context, rules.clone())
+                    })
                 })
             }
         }

@@ -14,26 +14,27 @@ use crate::{api::v1, capi::Subject};
 pub async fn run(args: Named) -> anyhow::Result<Exit> {
     let connection = &args.common.connection;
     let chosen = args.choose().await?;
-    let target = &chosen.target;
-    let client = connection.client(target.kubeconfig_secret.as_ref()).await?;
+    let client = connection.reader(chosen.target.kubeconfig_secret.as_ref()).await?;
+    // An error is ignored here, since the calls below hit it too and the chain shows it.
+    let target = &chosen.resolve(&client).await.unwrap_or_else(|_| chosen.target.clone());
     // A Get can be answered from a watch, which stays open after its credentials are revoked.
     let gateway = chosen.subject().and_then(Subject::valid_gateway).unwrap_or_default();
     let (credentials, reply) = tokio::join!(
         client.check_credentials(v1::CheckCredentialsRequest {
             r#ref: Some(target.clone()),
-            gateway
+            gateway,
+            with_hostnames: false,
         }),
         client.get(v1::GetEndpointRequest { explain: true, ..chosen.get() }),
     );
-    let reply = reply.map(|reply| reply.load_balancer.unwrap_or_default());
     let source = match &target.kubeconfig_secret {
         Some(secret) => format!("Secret {}", secret.name),
-        None if connection.local => "your kubeconfig".into(),
+        None if connection.reads_locally() => "your kubeconfig".into(),
         None => "the server's own".into(),
     };
     let mut chain = Chain::new(&source, &credentials, &reply)?;
     if let Some(subject) = chosen.subject() {
-        chain.add_complaint(subject);
+        chain.add_reported_problem(subject);
         let cluster = cluster_of(connection.management().await?, subject).await;
         chain.add_probe(subject, &cluster, reply.as_ref().ok());
     } else if target.kubeconfig_secret.is_none() {

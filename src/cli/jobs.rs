@@ -15,8 +15,6 @@ use crate::{
     model::{KEY_PREFIX, flag, text::plain},
 };
 
-const SECRET: Kind = Kind::new("v1", "Secret", "secrets");
-
 #[derive(Args)]
 pub struct InitTls {
     /// The Secret to make, in the kubeconfig's namespace
@@ -52,7 +50,7 @@ struct ManagementArgs {
 }
 
 impl ManagementArgs {
-    /// With the kubeconfig's namespace.
+    /// Also returns the kubeconfig's default namespace.
     async fn connect(&self) -> anyhow::Result<(Api, String)> {
         let config = kubeconfig::load(self.kubeconfig.as_deref(), None).await?;
         let namespace = config.default_namespace.clone();
@@ -66,7 +64,7 @@ pub async fn init_tls(args: InitTls) -> anyhow::Result<Exit> {
     let secret =
         json!({"metadata": {"name": args.secret}, "type": "kubernetes.io/tls", "stringData": data});
     let name = plain(&format!("the Secret {namespace}/{}", args.secret));
-    match api.create::<IgnoredAny>(&SECRET.all(&namespace), &secret, Mode::Store).await {
+    match api.create::<IgnoredAny>(&Kind::SECRET.all(&namespace), &secret, Mode::Store).await {
         Ok(_) => output::print(&format!("Made {name}.\n"))?,
         Err(failure) if failure.code() == Some(409) => output::print(&format!("Kept {name}.\n"))?,
         Err(failure) => return Err(failure).context(format!("cannot create {name}")),
@@ -119,7 +117,8 @@ pub async fn pre_uninstall(mut args: PreUninstall) -> anyhow::Result<Exit> {
     }
     output::print(&format!(
         "Without infralb, the deletion of these would be stuck on its finalizers:\n{}\
-         Hand each back or delete it first. Their load balancers keep working either way.\n",
+         Hand each back or delete it first. For infralb.io/tenant-services, remove that option and set \
+         infralb.io/hand-back. Their load balancers keep working either way.\n",
         held.concat()
     ))?;
     Ok(Exit::NotWorking)

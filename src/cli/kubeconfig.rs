@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Context, anyhow};
-use kube::config::{Config, KubeConfigOptions, Kubeconfig, KubeconfigError};
+use kube::config::{Config, Kubeconfig, KubeconfigError};
 
-use crate::model::text::quote;
+use crate::{k8s::proxy, model::text::quote};
 
-/// `context` replaces its current one.
+/// `context` overrides `current-context`.
 pub async fn load(path: Option<&Path>, context: Option<&str>) -> anyhow::Result<Config> {
     // A parser's error quotes the file, with its credentials.
     let unquoted = |error: KubeconfigError| match error {
@@ -19,7 +19,7 @@ pub async fn load(path: Option<&Path>, context: Option<&str>) -> anyhow::Result<
     };
     let read = match path {
         Some(path) => Kubeconfig::read_from(path),
-        None => Kubeconfig::from_env().and_then(|named| named.map_or_else(Kubeconfig::read, Ok)),
+        None => read_default(),
     };
     let mut config = match (read, path) {
         (Err(error @ (KubeconfigError::FindPath | KubeconfigError::ReadConfig(..))), None)
@@ -36,15 +36,25 @@ pub async fn load(path: Option<&Path>, context: Option<&str>) -> anyhow::Result<
                     path.map(|path| format!(" {}", path.display())).unwrap_or_default()
                 )
             };
-            let config = Config::from_custom_kubeconfig(
-                read.map_err(unquoted).with_context(named)?,
-                &KubeConfigOptions { context: context.map(Into::into), ..Default::default() },
-            )
-            .await;
+            let config = proxy::config(read.map_err(unquoted).with_context(named)?, context).await;
             config.map_err(unquoted).with_context(named)?
         }
     };
     config.auth_info.token = crate::k8s::kubeconfig::usable_token(config.auth_info.token.take())
         .map_err(|flaw| anyhow!("the kubeconfig {flaw}"))?;
     Ok(config)
+}
+
+/// The files of `KUBECONFIG`, or the one in the home folder. As with kubectl, some may be missing.
+fn read_default() -> Result<Kubeconfig, KubeconfigError> {
+    let list = std::env::var_os("KUBECONFIG").unwrap_or_default();
+    let named = std::env::split_paths(&list).filter(|path| !path.as_os_str().is_empty());
+    let (present, missing): (Vec<_>, Vec<_>) = named.partition(|path| path.exists());
+    match (&present[..], missing.first()) {
+        ([], None) => Kubeconfig::read(),
+        ([], Some(path)) => Kubeconfig::read_from(path),
+        _ => present.iter().try_fold(Kubeconfig::default(), |merged, path| {
+            merged.merge(Kubeconfig::read_from(path)?)
+        }),
+    }
 }

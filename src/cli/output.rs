@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::{
     api::{DESCRIPTORS, v1},
-    model::text::plain,
+    model::text::{escaped, plain},
 };
 
 pub const GOOD: Style = AnsiColor::Green.on_default();
@@ -47,7 +47,7 @@ impl Format {
         self.show(&dynamic, table)
     }
 
-    /// Prints a value of the CLI's own.
+    /// As [`Self::print`], for a value that is not an API message.
     pub fn show(
         self,
         value: &impl Serialize,
@@ -55,8 +55,8 @@ impl Format {
     ) -> anyhow::Result<()> {
         let text = match self {
             Self::Table => table(),
-            Self::Json => serde_json::to_string_pretty(value)? + "\n",
-            Self::Yaml => serde_saphyr::to_string(value)?,
+            Self::Json => escaped(&serde_json::to_string_pretty(value)?) + "\n",
+            Self::Yaml => escaped(&serde_saphyr::to_string(value)?),
         };
         Ok(print(&text)?)
     }
@@ -85,22 +85,12 @@ pub fn service_type(balancer: &v1::LoadBalancer) -> &'static str {
     }
 }
 
-pub fn service(balancer: &v1::LoadBalancer) -> String {
-    plain(&format!("{}/{}", balancer.namespace(), balancer.service_name))
-}
-
 pub fn endpoint(balancer: &v1::LoadBalancer) -> String {
     balancer
         .endpoint
         .as_ref()
         .and_then(v1::Endpoint::to_model)
         .map_or("<none>".into(), |endpoint| plain(&endpoint.to_string()))
-}
-
-pub fn owner(balancer: &v1::LoadBalancer) -> String {
-    balancer.owner().map_or("<none>".into(), |owner| {
-        plain(format!("{}/{}/{}", owner.kind, owner.namespace, owner.name).trim_start_matches('/'))
-    })
 }
 
 pub fn columns<'a>(
@@ -122,8 +112,8 @@ pub fn table(balancers: &[v1::LoadBalancer]) -> String {
     let rows = balancers.iter().map(|balancer| {
         [
             balancer.r#ref.as_ref().map(|target| target.name.clone()).unwrap_or_default(),
-            owner(balancer),
-            service(balancer),
+            balancer.owner_text(),
+            balancer.service_text(),
             if balancer.gateway.is_empty() { service_type(balancer) } else { "Gateway" }.into(),
             state(balancer).into(),
             endpoint(balancer),
@@ -131,20 +121,6 @@ pub fn table(balancers: &[v1::LoadBalancer]) -> String {
         ]
     });
     columns(["NAME", "OWNER", "SERVICE", "TYPE", "STATE", "ENDPOINT", "CAUSE"], rows)
-}
-
-/// A reason as the API spells it, from that or from a condition's spelling.
-pub fn upper_snake_case(reason: &str) -> String {
-    let mut spelt = String::new();
-    let mut after_lowercase = false;
-    for letter in reason.chars() {
-        if after_lowercase && letter.is_ascii_uppercase() {
-            spelt.push('_');
-        }
-        after_lowercase = letter.is_ascii_lowercase();
-        spelt.push(letter.to_ascii_uppercase());
-    }
-    spelt
 }
 
 pub fn findings(findings: &[v1::Finding]) -> String {
@@ -174,7 +150,7 @@ pub fn line(balancer: &v1::LoadBalancer) -> String {
     let style = if balancer.state() == v1::State::Ready { GOOD } else { WARN };
     format!(
         "{}   {style}{:8}{style:#}   {}{cause}\n",
-        service(balancer),
+        balancer.service_text(),
         state(balancer),
         endpoint(balancer)
     )

@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use super::output::{BAD, WARN, columns};
 use crate::model::text::{plain, some_of};
 
-/// More than this would push the worst off the screen.
+/// More causes than this would scroll the worst ones off the screen.
 const MAX_CAUSES: usize = 20;
 
-/// Joins those that are not empty, with an empty line between.
+/// Joins the non-empty parts with a blank line.
 pub fn paragraphs(parts: impl IntoIterator<Item = String>) -> String {
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
 }

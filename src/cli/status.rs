@@ -1,27 +1,31 @@
 //! `status`: every cluster's load balancers, on whatever infra cluster, worst first.
-//!
-//! `fleet` reads the objects, and `survey` their Services as `plan` lays out. `verdict` judges each,
-//! `rows` puts the two together, and `print` shows them.
 
-mod plan;
 mod print;
-mod rows;
-mod survey;
-mod verdict;
 
 use std::collections::{BTreeSet, HashSet};
 
 use clap::Args;
 use k8s_openapi::jiff::Timestamp;
 
-use self::{print::StatusOutput, survey::Survey};
+use self::print::StatusOutput;
 use super::{
     Exit, args,
     connection::{Invocation, ScopeArgs},
-    fleet::Fleet,
-    progress::Spinner,
 };
-use crate::{api::client::Client, capi::orphans, server::local::Confinement};
+use crate::{
+    api::client::Client,
+    capi::orphans,
+    controller,
+    server::local::Confinement,
+    survey::{
+        coverage::Coverage,
+        fleet::{Fleet, Manager},
+        listing::Survey,
+        rows,
+        spinner::Spinner,
+        tenants,
+    },
+};
 
 #[derive(Args)]
 pub struct Status {
@@ -41,16 +45,19 @@ pub async fn run(args: Status, invocation: &Invocation) -> anyhow::Result<Exit> 
     let further: Vec<_> = secret.iter().map(|text| args::secret(text, &current)).collect();
 
     let progress = Spinner::start("Listing the clusters")?;
-    let fleet = Fleet::read(api, &namespace).await?;
+    let (fleet, coverage) =
+        tokio::join!(Fleet::read(api, &namespace), Coverage::read(api, &namespace));
+    let fleet = fleet?;
     let members = fleet.members();
+    let secrets = || members.iter().flat_map(|member| member.secrets()).chain(further.clone());
     let client = if scope.is_local() {
-        let secrets = members.iter().flat_map(|member| member.secrets()).chain(further.clone());
-        let shared: BTreeSet<_> = secrets.map(|secret| secret.namespace).collect();
+        let shared: BTreeSet<_> = secrets().map(|secret| secret.namespace).collect();
         connection.local_client(Confinement::None, Vec::from_iter(shared)).await?
     } else {
         Client::new(connection.remote.clone(), 1)?
     };
-    let survey = Survey::take(&client, &progress, &namespace, &members, further).await?;
+    let survey = Survey::take(&client, &progress, &namespace, &members, further.clone()).await?;
+    let readings = tenants::read(api, &progress, &members).await;
 
     let mut problems = [fleet.problems.clone(), survey.problems.clone()].concat();
     let suspects = rows::suspects(&members, &survey);
@@ -62,8 +69,18 @@ pub async fn run(args: Status, invocation: &Invocation) -> anyhow::Result<Exit> 
 
     let now = Timestamp::now();
     let mut rows = rows::of_members(&members, &survey, now);
-    rows.extend(rows::of_orphans(&survey, &gone, invocation, scope.is_local()));
-    let report = StatusOutput::new(rows, problems);
+    let mut managed = members.iter().filter(|member| member.manager() == Manager::Infralb);
+    if managed.any(|member| {
+        coverage.runs(controller::NAME, &member.subject.object.meta.namespace, now) == Some(false)
+    }) {
+        problems.push(format!("No controller has renewed the Lease {} for a minute, so edits and deletions wait. Check its pods.", controller::NAME));
+    }
+    rows.extend(rows::of_tenants(&members, &survey, readings, &coverage, now));
+    let local: &[&str] = if scope.is_local() { &["--local"] } else { &[] };
+    rows.extend(rows::of_orphans(&survey, &gone, |words| {
+        invocation.command(&[words, local].concat())
+    }));
+    let report = StatusOutput::new(rows, problems, coverage.unchecked(secrets()));
     connection.output.show(&report, || report.text(&namespace, now))?;
     Ok(if report.needs_attention() { Exit::NotWorking } else { Exit::Done })
 }

@@ -1,78 +1,57 @@
 //! An object whose Service is the user's own, and is never written.
 
 use super::{
-    decide::Pass,
-    leave,
-    status::{self, Seen},
+    decide,
+    pass::{Outcome, Pass},
+    patches,
+    serving::Seen,
 };
 use crate::{
-    api::v1,
-    capi::{Intent, Placement, Subject},
-    reconcile::{Next, Outcome, Step},
+    api::{retry_after, v1},
+    capi::{FINALIZER, options::EXISTING_SERVICE},
+    reconcile::{Error, Next},
     report::{Report, ReportReason},
 };
 
-/// Whether `balancer` is another namespace's, and reached with credentials that are not the object's
-/// own. The server shows that only to a caller who may see that namespace, which a controller may.
-pub fn is_neighbours(subject: Subject, balancer: &v1::LoadBalancer) -> bool {
-    let namespace = &subject.object.meta.namespace;
-    let is_own =
-        |secret: v1::SecretRef| secret.namespace.is_empty() || secret.namespace == *namespace;
-    !subject.object.secret().is_some_and(is_own)
-        && balancer.owner().is_some_and(|owner| owner.namespace != *namespace)
-}
-
-/// Publishes the endpoint of the Service `name`.
-pub fn publish(pass: &mut Pass, intent: &Intent, name: &str) -> Step<Outcome> {
-    let subject = pass.subject;
-    let mut placement = Placement {
-        existing: true,
-        ..Placement::new(name.into(), subject.usual().unwrap_or_default().namespace)
-    };
-    match &intent.options.placement {
-        Some(ours)
-            if !ours.existing && (ours.published.is_some() || subject.object.status.ready) =>
-        {
-            let message = format!(
-                "The cluster runs on the Service {}/{}. Remove infralb.io/existing-service.",
-                ours.namespace, ours.service
-            );
-            return pass.refuse(ReportReason::WouldDisrupt, &message);
+/// Publishes the endpoint of the Service that `existing-service` names.
+pub async fn follow(pass: &mut Pass<'_>) -> Result<Outcome, Error> {
+    // First deletes the Service that infralb made, unless it is already in use.
+    if pass.handle.object.meta.has_finalizer(FINALIZER) {
+        let ours = pass.get().await?;
+        if ours.published_address.is_some() || pass.handle.object.status.ready {
+            let message =
+                format!("The cluster runs on the {}. Remove {EXISTING_SERVICE}.", ours.title());
+            return Ok(Outcome::refuse(ReportReason::WouldDisrupt, &message));
         }
-        Some(ours) if !ours.existing => {
-            if let Some(delay) = leave::discard(pass, ours)? {
-                return Ok(Next::After(delay).into());
-            }
+        let reply = pass.caller.delete(pass.subject().delete()).await?;
+        if reply.outcome() == v1::DeleteOutcome::Deleting {
+            return Ok(match retry_after(reply.retry_after) {
+                Some(delay) => Outcome::Wait(Next::After(delay)),
+                None => Outcome::show(Report::of_deletion(&reply.findings)),
+            });
         }
-        Some(recorded) if recorded.published.is_some() => {
-            placement.namespace.clone_from(&recorded.namespace);
-            placement.published.clone_from(&recorded.published);
-        }
-        _ => {}
+        pass.handle.patch(patches::clear_placement(pass.subject())).await?;
     }
-    let (balancer, _) = pass.replies.get(subject.get(&placement))?;
-    balancer.namespace().clone_into(&mut placement.namespace);
-    if is_neighbours(subject, &balancer) {
-        let message = format!(
-            "The Service {}/{name}, which infralb.io/existing-service names, belongs to an owner in another namespace. Name another.",
-            placement.namespace
-        );
-        return pass.refuse(ReportReason::NameTaken, &message);
+
+    let balancer = pass.get().await?;
+    let named = format!("The {}, which {EXISTING_SERVICE} names,", balancer.title());
+    if decide::has_foreign_owner(pass.subject(), &balancer) {
+        let message = format!("{named} belongs to an owner in another namespace. Name another.");
+        return Ok(Outcome::refuse(ReportReason::NameTaken, &message));
     }
     if balancer.state() == v1::State::Absent {
-        let message = format!(
-            "The Service {}/{name}, which infralb.io/existing-service names, does not exist on the infra cluster. Create it, or correct the name.",
-            placement.namespace
-        );
-        return pass.refuse(ReportReason::ServiceNotFound, &message);
+        let message =
+            format!("{named} does not exist on the infra cluster. Create it, or correct the name.");
+        return Ok(Outcome::refuse(ReportReason::ServiceNotFound, &message));
     }
-    placement.published = placement.published.or_else(|| subject.published(&balancer));
-    status::place(subject, &placement, &[])?;
-    if let Some(left) = pass.memory.patience(&balancer)
-        && subject.object.endpoint().is_none()
+    pass.handle.patch(patches::publish(pass.subject(), &balancer)).await?;
+    pass.track_address(&balancer).await;
+    if let Some(left) = pass.memory.reporter.address_grace(&balancer, pass.now)
+        && pass.handle.object.endpoint().is_none()
     {
-        return Ok(Next::After(left).into());
+        return Ok(Outcome::Wait(Next::After(left)));
     }
-    let report = leave::with_blocked_hand_back(pass, Report::of_balancer(&balancer));
-    status::show(pass, &report, Seen::Service(&balancer))
+    let report =
+        decide::with_blocked_hand_back(pass.subject(), pass.memory, Report::of_balancer(&balancer));
+    Ok(Outcome::Show { report, seen: Seen::Service(Box::new(balancer)), next: Next::OnChange })
 }

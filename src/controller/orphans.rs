@@ -5,17 +5,18 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use crate::{
     api::v1,
-    capi::{Adapter, InfraCluster, Subject, TenantPlacement, orphans},
+    capi::{Adapter, InfraCluster, TenantPlacement, orphans},
     k8s::{Failure, Key},
     reconcile::{Context, Store},
     telemetry::metrics::METRICS,
 };
 
-const FIRST: Duration = Duration::from_secs(10);
+const INITIAL_DELAY: Duration = Duration::from_secs(10);
 const PERIOD: Duration = Duration::from_mins(1);
 
 type Stores<'a> = [(&'static Adapter, &'a Store<InfraCluster>)];
@@ -23,32 +24,34 @@ type Stores<'a> = [(&'static Adapter, &'a Store<InfraCluster>)];
 /// The infra namespaces that objects use, by their own namespace and their Secret.
 type Places = HashMap<(String, Option<v1::SecretRef>), BTreeSet<String>>;
 
-/// The load balancers whose owner no store has, as that owner and the Service.
+/// The owner and Service of each load balancer whose owner is in no store.
 type Suspects = HashSet<(v1::Owner, Key)>;
 
-pub async fn count(context: &Context, stores: &Stores<'_>) {
-    // Kept, since an orphan can be the last user of its credentials.
+/// The credentials and infra namespaces that reconciles have used since the last count.
+#[derive(Default)]
+pub struct Used(Mutex<Places>);
+
+impl Used {
+    pub fn add(&self, owners: &str, secret: Option<v1::SecretRef>, namespace: &str) {
+        if !namespace.is_empty() {
+            self.0.lock().entry((owners.into(), secret)).or_default().insert(namespace.into());
+        }
+    }
+}
+
+pub async fn count(context: &Context, stores: &Stores<'_>, used: &Used) {
+    // Kept across counts, since no object may name an orphan's credentials any more.
     let mut places = Places::new();
-    // Each namespace of `--namespace` adds its own count.
+    // This task's share of the gauge. There is one task for each `--namespace`.
     let mut counted = 0;
-    sleep(FIRST.min(context.resync)).await;
+    sleep(INITIAL_DELAY.min(context.resync)).await;
     loop {
-        for (adapter, store) in stores {
-            for object in store.under(&Key::default()) {
-                let mut add = |secret, namespace| {
-                    places
-                        .entry((object.meta.namespace.clone(), secret))
-                        .or_default()
-                        .insert(namespace);
-                };
-                if let Some(placement) = (Subject { adapter, object: &object }).recorded() {
-                    add(object.secret(), placement.namespace);
-                }
-                let tenants = TenantPlacement::of(&object.meta);
-                if !tenants.namespace.is_empty() {
-                    add(tenants.credentials(&object), tenants.namespace);
-                }
-            }
+        for object in stores.iter().flat_map(|(_, store)| store.under(&Key::default())) {
+            let tenants = TenantPlacement::of(&object.meta);
+            used.add(&object.meta.namespace, tenants.credentials(&object), &tenants.namespace);
+        }
+        for (key, namespaces) in std::mem::take(&mut *used.0.lock()) {
+            places.entry(key).or_default().extend(namespaces);
         }
         match count_gone(context, &suspects(context, stores, &mut places).await).await {
             Ok(count) => {
@@ -62,11 +65,11 @@ pub async fn count(context: &Context, stores: &Stores<'_>) {
     }
 }
 
-/// Credentials that fail have their own alerts.
+/// Skips credentials that fail, which other alerts cover.
 async fn suspects(context: &Context, stores: &Stores<'_>, places: &mut Places) -> Suspects {
     let mut suspects = Suspects::new();
     for ((namespace, secret), infra_namespaces) in places.clone() {
-        // Listing every namespace would have credentials for one of them cache the whole cluster.
+        // A cluster-wide List would make the server cache the whole cluster for a single namespace.
         let only =
             if infra_namespaces.len() == 1 { infra_namespaces.first().cloned() } else { None };
         let request = v1::ListLoadBalancersRequest {
@@ -80,6 +83,7 @@ async fn suspects(context: &Context, stores: &Stores<'_>, places: &mut Places) -
         let listed = context.client.list_each(request, |balancer| {
             has_any = true;
             if let Some(owner) = balancer.owner()
+                && !balancer.managed_elsewhere
                 && !is_stored(stores, owner)
             {
                 let service = Key::new(balancer.namespace(), &balancer.service_name);
@@ -103,7 +107,7 @@ fn is_stored(stores: &Stores<'_>, owner: &v1::Owner) -> bool {
         .any(|(adapter, store)| kind == Some(adapter.kind.name) && store.get(&key).is_some())
 }
 
-/// The stores have only the objects that are infralb's, and an owner can have stopped being so.
+/// Asks the API server, since the stores lack objects that still exist but are no longer managed.
 async fn count_gone(context: &Context, suspects: &Suspects) -> Result<usize, Failure> {
     let owners: Vec<_> = suspects.iter().map(|(owner, _)| owner).collect();
     let namespace = context.namespace.as_deref().unwrap_or_default();

@@ -1,32 +1,28 @@
-//! Each case feeds an object and replies to the decision, and looks at the action.
+//! Each case gives an object, and perhaps a reply, to one of the decisions.
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::{
-    decide::{Pass, State},
-    leave::skipped_finalizer,
+    decide::{self, Due},
+    memory::Memory,
+    patches,
+    serving::{Facts, Seen},
+    status,
 };
 use crate::{
     api::{status::CallError, v1},
     capi::{FINALIZER, InfraCluster, KUBEVIRT, MANAGED_BY, PLACEMENT, Subject},
-    model::Reason,
-    reconcile::{Action, Memory, Next, Outcome, Replies},
+    model::{FindingReason, Reason},
+    reconcile::StatusUpdate,
+    report::Report,
 };
 
 const UPSTREAM: &str = KUBEVIRT.upstream_finalizer;
-const PLACED: &str =
-    r#"{"name":"prod-lb","service":"prod-lb","namespace":"vms","createToken":"1"}"#;
-const PUBLISHED: &str = r#"{"name":"prod-lb","service":"prod-lb","namespace":"vms","published":{"kind":"Ingress","host":"192.0.2.1","port":6443},"infra":"aa"}"#;
 
-struct Case {
-    object: Value,
-    cluster: Value,
-    replies: Replies,
-    memory: Memory,
-    state: State,
-}
+struct Case(Value);
 
 impl Case {
     fn new() -> Self {
@@ -34,34 +30,31 @@ impl Case {
             json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "name": "prod"});
         let metadata = json!({"name": "prod", "namespace": "lab", "ownerReferences": [owner], "annotations": {MANAGED_BY: "infralb"}});
         let template = json!({"metadata": {"namespace": "vms"}, "spec": {"type": "LoadBalancer"}});
-        Self {
-            object: json!({"metadata": metadata, "spec": {"controlPlaneServiceTemplate": template}}),
-            cluster: json!({"metadata": {}}),
-            replies: Replies::default(),
-            memory: Memory::default(),
-            state: State::default(),
-        }
+        Self(json!({"metadata": metadata, "spec": {"controlPlaneServiceTemplate": template}}))
     }
 
-    fn placed(placement: &str) -> Self {
-        Self::new().annotated(PLACEMENT, placement).with(
+    fn placed() -> Self {
+        Self::new().annotated(PLACEMENT, "stored").with(
             "/metadata",
             "finalizers",
             json!([FINALIZER]),
         )
     }
 
-    fn running() -> Self {
-        let endpoint = json!({"host": "192.0.2.1", "port": 6443});
-        Self::placed(PUBLISHED).with("/spec", "controlPlaneEndpoint", endpoint).with(
-            "",
-            "status",
-            json!({"ready": true}),
+    fn moved() -> Self {
+        Self::placed().with(
+            "/spec",
+            "controlPlaneEndpoint",
+            json!({"host": "192.0.2.1", "port": 6443}),
         )
     }
 
+    fn running() -> Self {
+        Self::moved().with("", "status", json!({"ready": true}))
+    }
+
     fn with(mut self, parent: &str, key: &str, value: Value) -> Self {
-        self.object.pointer_mut(parent).unwrap()[key] = value;
+        self.0.pointer_mut(parent).unwrap()[key] = value;
         self
     }
 
@@ -70,7 +63,7 @@ impl Case {
     }
 
     fn unmanaged(mut self) -> Self {
-        self.object["metadata"]["annotations"].as_object_mut().unwrap().remove(MANAGED_BY);
+        self.0["metadata"]["annotations"].as_object_mut().unwrap().remove(MANAGED_BY);
         self
     }
 
@@ -78,208 +71,70 @@ impl Case {
         self.with("/metadata", "deletionTimestamp", "2026-01-01T00:00:00Z".into())
     }
 
-    fn parsed(&self) -> InfraCluster {
-        serde_json::from_value(self.object.clone()).unwrap()
+    fn ask<T>(&self, decision: impl FnOnce(Subject) -> T) -> T {
+        let object: InfraCluster = serde_json::from_value(self.0.clone()).unwrap();
+        decision(Subject { adapter: &KUBEVIRT, object: &object })
     }
 
-    fn found(mut self, balancer: v1::LoadBalancer) -> Self {
-        let subject = Subject { adapter: &KUBEVIRT, object: &self.parsed() };
-        let reply =
-            v1::GetEndpointResponse { load_balancer: Some(balancer), create_token: "1".into() };
-        self.replies.gets.push((subject.target(&subject.usual().unwrap()), Ok(reply)));
-        self
+    fn due(&self, memory: &Memory) -> &'static str {
+        let cluster = serde_json::from_value(json!({"metadata": {}})).unwrap();
+        self.ask(|subject| match decide::due(subject, Some(&cluster), memory) {
+            Due::Nothing(_) => "nothing",
+            Due::Refuse(_) => "refuse",
+            Due::Manage(_) => "manage",
+            Due::DryRun(_) => "dry run",
+            Due::Follow => "follow",
+            Due::HandBack => "hand back",
+            Due::Finalize => "finalize",
+            Due::AbandonTenant => "abandon tenant",
+        })
     }
 
-    fn ensured(mut self, balancer: v1::LoadBalancer) -> Self {
-        let create_token = if balancer.state() == v1::State::Absent { "2" } else { "" }.into();
-        let outcome = v1::EnsureOutcome::Unchanged.into();
-        self.replies.ensure = Some(Ok(v1::EnsureLoadBalancerResponse {
-            load_balancer: Some(balancer),
-            outcome,
-            create_token,
-            ..Default::default()
-        }));
-        self
-    }
-
-    fn refused(mut self, reason: Reason) -> Self {
-        self.replies.ensure = Some(Err(CallError::from(reason.error("no"))));
-        self
-    }
-
-    fn delete_gave(mut self, outcome: v1::DeleteOutcome) -> Self {
-        self.replies.delete = Some(Ok(v1::DeleteLoadBalancerResponse {
-            outcome: outcome.into(),
-            ..Default::default()
-        }));
-        self
-    }
-
-    fn decide(mut self) -> Result<Outcome, Box<Action>> {
-        let subject = Subject { adapter: &KUBEVIRT, object: &self.parsed() };
-        let cluster = serde_json::from_value(self.cluster.take()).unwrap();
-        let Self { replies, memory, state, .. } = &mut self;
-        Pass {
-            subject,
-            cluster: Some(&cluster),
-            replies,
-            memory,
-            state,
-            outage_grace: Duration::from_secs(30),
-        }
-        .decide()
-    }
-
-    /// The decision in a few words.
-    fn words(self) -> String {
-        match self.decide().map_err(|action| *action) {
-            Ok(Outcome { status, events, next }) => {
-                let reasons: Vec<_> = events.iter().map(|event| event.reason.as_str()).collect();
-                let next = if matches!(next, Next::After(_)) {
-                    "later".into()
-                } else {
-                    format!("{next:?}")
-                };
-                format!("{}{reasons:?} {next}", if status.is_some() { "status " } else { "" })
-            }
-            Err(Action::Patch(patch)) => {
-                format!("patch {}", patch["metadata"]["annotations"][PLACEMENT].as_str().unwrap())
-            }
-            Err(Action::PatchStatus(patch)) => format!("ready={}", patch["status"]["ready"]),
-            Err(Action::Release(patch, _)) => {
-                format!("release {}", patch["metadata"]["finalizers"])
-            }
-            Err(Action::Ensure(request)) => format!("ensure token={}", request.create_token),
-            Err(Action::Delete(request)) => {
-                format!("delete keep={} settle={}", request.keep_service, request.settle_token)
-            }
-            Err(Action::Get(_)) => "get".into(),
-            Err(Action::List(_)) => "list".into(),
-            Err(other) => panic!("{other:?}"),
-        }
+    fn failed(&self, reason: Reason, seen: &Seen) -> StatusUpdate {
+        let report = Report::of_error(&CallError::from(reason.error("no")));
+        self.ask(|subject| {
+            let facts = Facts { subject, cluster: None, seen, now: Instant::now() };
+            status::update(facts, &mut Memory::default(), &report, Duration::from_secs(30))
+        })
     }
 }
 
-fn balancer(state: v1::State) -> v1::LoadBalancer {
-    let owner =
-        v1::Owner { kind: "KubevirtCluster".into(), namespace: "lab".into(), name: "prod".into() };
-    let endpoint =
-        (state == v1::State::Ready).then(|| v1::Endpoint { host: "192.0.2.1".into(), port: 6443 });
-    let address = v1::Address { kind: v1::AddressKind::Ingress.into(), endpoint: endpoint.clone() };
+fn ready() -> v1::LoadBalancer {
+    let endpoint = Some(v1::Endpoint { host: "192.0.2.1".into(), port: 6443 });
     v1::LoadBalancer {
-        r#ref: Some(v1::LoadBalancerRef {
-            owner: (state != v1::State::Absent).then_some(owner),
-            namespace: "vms".into(),
-            ..Default::default()
+        r#ref: Case::new().ask(|subject| subject.get().r#ref),
+        state: v1::State::Ready.into(),
+        published_address: Some(v1::Address {
+            kind: v1::AddressKind::Ingress.into(),
+            endpoint: endpoint.clone(),
         }),
-        service_name: "prod-lb".into(),
-        state: state.into(),
-        addresses: endpoint.iter().map(|_| address.clone()).collect(),
         endpoint,
-        infra_id: "aa".into(),
+        placement: "stored".into(),
         backends: Some(v1::BackendCount { ready: 1, total: 1 }),
         ..Default::default()
     }
 }
 
-#[track_caller]
-fn assert_table(rows: impl IntoIterator<Item = (Case, String)>) {
-    for (index, (case, expected)) in rows.into_iter().enumerate() {
-        assert_eq!(case.words(), expected, "row {index}");
+#[test]
+fn each_object_gets_what_is_due() {
+    for (case, due) in [
+        (Case::new(), "manage"),
+        (Case::running().annotated(MANAGED_BY, " InfraLB\n"), "manage"),
+        (Case::running().annotated("infralb.io/prot", "1"), "refuse"),
+        (Case::new().annotated("infralb.io/existing-service", "mine"), "follow"),
+        (Case::new().unmanaged(), "nothing"),
+        (Case::new().unmanaged().annotated("infralb.io/dry-run", "true"), "dry run"),
+        (Case::running().unmanaged(), "hand back"),
+        (Case::running().deleted(), "finalize"),
+        (Case::new().deleted(), "nothing"),
+    ] {
+        assert_eq!(case.due(&Memory::default()), due, "{}", case.0);
     }
 }
 
 #[test]
-fn a_new_cluster_is_recorded_before_it_is_made_and_published_before_it_is_ready() {
-    use v1::State::{Absent, Pending, Ready};
-    let placed = || Case::placed(PLACED).found(balancer(Absent));
-    let mut unanswered = placed().ensured(balancer(Ready));
-    unanswered.memory.unanswered = true;
-    assert_table([
-        (Case::new(), "get".into()),
-        (Case::new().found(balancer(Absent)), format!("patch {PLACED}")),
-        (placed(), "ensure token=1".into()),
-        (placed().ensured(balancer(Absent)), format!("patch {}", PLACED.replace('1', "2"))),
-        (placed().ensured(balancer(Pending)), "[] later".into()),
-        (placed().ensured(balancer(Ready)), format!("patch {PUBLISHED}")),
-        (
-            unanswered,
-            format!("patch {}", PUBLISHED.replace(r#""aa""#, r#""aa","createToken":"1""#)),
-        ),
-        (
-            Case::running().with("", "status", json!({})).ensured(balancer(Ready)),
-            r#"status ["Serving"] later"#.into(),
-        ),
-        (Case::running(), "ensure token=".into()),
-    ]);
-}
-
-#[test]
-fn a_cluster_with_its_own_endpoint_is_ready_at_once_and_not_yet_reported_as_pending() {
-    let own = || {
-        Case::placed(r#"{"name":"prod-lb","service":"prod-lb","namespace":"vms","infra":"aa"}"#)
-            .with("/spec", "controlPlaneEndpoint", json!({"host": "api.example.net", "port": 443}))
-            .ensured(balancer(v1::State::Pending))
-    };
-    let ready = || own().with("", "status", json!({"ready": true}));
-    let mut overdue = ready();
-    overdue.memory.patience(&balancer(v1::State::Pending));
-    overdue.memory.now += Duration::from_secs(3);
-    assert_table([
-        (own(), "ready=true".into()),
-        (ready(), "[] later".into()),
-        (overdue, r#"status ["Pending"] OnChange"#.into()),
-    ]);
-}
-
-#[test]
-fn managed_by_in_another_case_or_with_spaces_is_no_hand_back() {
-    let spelt = |value| (Case::running().annotated(MANAGED_BY, value), "ensure token=".into());
-    assert_table(["InfraLB", " infralb\n"].map(spelt));
-}
-
-#[test]
-fn a_refusal_is_shown_at_once_and_an_outage_only_after_its_grace() {
-    let running = || Case::running().found(balancer(v1::State::Ready));
-    assert_table([
-        (running().refused(Reason::WouldDisrupt), r#"status ["WouldDisrupt"] OnChange"#.into()),
-        (running().refused(Reason::InfraChanged), r#"status ["InfraChanged"] Retry(0ns)"#.into()),
-        (Case::running().refused(Reason::InfraUnreachable), "[] Retry(0ns)".into()),
-        (
-            running().annotated("infralb.io/prot", "1"),
-            r#"status ["InvalidOption"] OnChange"#.into(),
-        ),
-    ]);
-}
-
-#[test]
-fn a_replaced_object_finds_its_service_and_its_address_again() {
-    let replaced = || Case::new().with("", "status", json!({"ready": true}));
-    assert_table([
-        (replaced().found(balancer(v1::State::Ready)), format!("patch {PUBLISHED}")),
-        (replaced().found(balancer(v1::State::Absent)), "list".into()),
-    ]);
-}
-
-#[test]
-fn a_deletion_settles_only_after_an_unanswered_create_and_keeps_the_finalizer_until_it_is_final() {
-    let deleted = || Case::placed(PLACED).deleted().found(balancer(v1::State::Ready));
-    let mut unanswered = deleted();
-    unanswered.memory.unanswered = true;
-    let held = || deleted().delete_gave(v1::DeleteOutcome::Deleting);
-    assert_table([
-        (deleted(), "delete keep=false settle=".into()),
-        (unanswered, "delete keep=false settle=1".into()),
-        (held(), r#"status ["FinalizerPending"] OnChange"#.into()),
-        (held().annotated("infralb.io/abandon", "true"), "release []".into()),
-        (deleted().delete_gave(v1::DeleteOutcome::Deleted), "release []".into()),
-    ]);
-}
-
-#[test]
 fn a_hand_back_is_made_only_where_nothing_would_undo_it() {
-    let running = || Case::running().found(balancer(v1::State::Ready));
-    let asked = || running().annotated("infralb.io/hand-back", "true");
+    let asked = || Case::running().annotated("infralb.io/hand-back", "true");
     let applied_by = |manager: &str| {
         let fields = json!({"f:metadata": {"f:annotations": {format!("f:{MANAGED_BY}"): {}}}});
         asked().with(
@@ -288,26 +143,74 @@ fn a_hand_back_is_made_only_where_nothing_would_undo_it() {
             json!([{"manager": manager, "operation": "Apply", "fieldsV1": fields}]),
         )
     };
-    let mut put_back = asked().ensured(balancer(v1::State::Ready));
-    put_back.state.handed_back = Some(put_back.memory.now);
-    let blocked = r#"status ["HandBackBlocked", "Serving"] OnChange"#;
-    assert_table([
-        (running().unmanaged(), "delete keep=true settle=".into()),
-        (applied_by("kubectl"), "delete keep=true settle=".into()),
-        (asked().delete_gave(v1::DeleteOutcome::Released), format!(r#"release ["{UPSTREAM}"]"#)),
-        (
-            running().annotated(MANAGED_BY, "kamaji").delete_gave(v1::DeleteOutcome::Released),
-            "release []".into(),
-        ),
-        (applied_by("capi-topology").ensured(balancer(v1::State::Ready)), blocked.into()),
-        (put_back, blocked.into()),
-        (Case::new().unmanaged(), "[] Forget".into()),
-    ]);
+    assert_eq!(applied_by("kubectl").due(&Memory::default()), "hand back");
+    assert_eq!(applied_by("capi-topology").due(&Memory::default()), "manage");
+    assert_eq!(
+        asked().due(&Memory { handed_back: Some(Instant::now()), ..Memory::default() }),
+        "manage"
+    );
+}
+
+#[test]
+fn a_hand_back_gives_upstream_its_finalizer_unless_another_manages_the_object() {
+    let finalizers = |case: Case| case.ask(patches::hand_back)["metadata"]["finalizers"].clone();
+    assert_eq!(finalizers(Case::running()), json!([UPSTREAM]));
+    assert_eq!(finalizers(Case::running().annotated(MANAGED_BY, "kamaji")), json!([]));
+}
+
+#[test]
+fn a_placement_is_stored_with_the_finalizer_and_only_if_it_differs() {
+    let reserve = |case: Case| case.ask(|subject| patches::reserve(subject, "stored"));
+    let metadata = json!({"finalizers": [FINALIZER], "annotations": {PLACEMENT: "stored"}});
+    assert_eq!(reserve(Case::new()), Some(json!({"metadata": metadata})));
+    assert_eq!(reserve(Case::placed()), None);
+}
+
+#[test]
+fn only_an_address_that_works_is_published_and_only_once() {
+    let publish = |case: Case, balancer| case.ask(|subject| patches::publish(subject, &balancer));
+    let lost = v1::LoadBalancer {
+        findings: vec![FindingReason::AddressChanged.finding("", "").into()],
+        ..ready()
+    };
+    assert_eq!(
+        publish(Case::placed(), ready()).unwrap()["spec"]["controlPlaneEndpoint"]["host"],
+        "192.0.2.1"
+    );
+    assert_eq!(publish(Case::placed(), lost), None);
+    assert_eq!(publish(Case::running(), ready()), None);
+}
+
+#[test]
+fn a_refusal_is_shown_at_once_and_an_outage_only_after_its_grace() {
+    let refused = Case::running().failed(Reason::WouldDisrupt, &Seen::Nothing);
+    assert!(refused.patch.is_some() && refused.events[0].reason == "WouldDisrupt");
+    let outage = Case::running().failed(Reason::InfraUnreachable, &Seen::Nothing);
+    assert!(outage.patch.is_none() && outage.events.is_empty());
+}
+
+#[test]
+fn a_moved_cluster_is_ready_beside_a_refusal_only_if_its_load_balancer_is_its_own() {
+    for managed_elsewhere in [false, true] {
+        let seen = Seen::Unchanged(Box::new(Ok(v1::LoadBalancer { managed_elsewhere, ..ready() })));
+        let patch = Case::moved().failed(Reason::WouldDisrupt, &seen).patch.unwrap();
+        assert_eq!(patch["status"]["ready"], !managed_elsewhere);
+    }
+}
+
+#[test]
+fn the_users_own_service_is_never_deleted() {
+    let deletes = |case: Case, name| {
+        case.annotated("infralb.io/existing-service", name).ask(decide::deletion).is_some()
+    };
+    assert!(!deletes(Case::new(), "prod-lb"));
+    assert!(deletes(Case::new(), "mine") && deletes(Case::placed(), "prod-lb"));
 }
 
 #[test]
 fn only_an_object_that_was_deleted_with_its_finalizer_on_loses_its_service_unasked() {
     let moved = Case::running().annotated("clusterctl.cluster.x-k8s.io/delete-for-move", "");
     let cases = [Case::running(), Case::running().deleted(), moved, Case::new()];
-    assert_eq!(cases.map(|case| skipped_finalizer(&case.parsed())), [true, false, false, false]);
+    let skipped = cases.map(|case| case.ask(|subject| decide::skipped_finalizer(subject.object)));
+    assert_eq!(skipped, [true, false, false, false]);
 }

@@ -1,4 +1,11 @@
-//! Counts a Service's backends, and says why it has none: observations → findings.
+//! A Service's backends.
+//!
+//! For VM backends, `vms` selects the VMIs and `slices` computes the EndpointSlice writes. This file counts
+//! the backends of any Service, and explains why it has none. `instances` describes VMIs for their Nodes.
+
+pub mod instances;
+pub mod slices;
+mod vms;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -6,9 +13,11 @@ use std::{
 };
 
 use super::{
-    describe::cannot_inspect,
-    observed::{Pod, Slice},
-    service::Service,
+    diagnosis::describe::cannot_inspect,
+    objects::{
+        observed::{Pod, Slice},
+        service::Service,
+    },
 };
 use crate::{
     k8s::Failure,
@@ -56,7 +65,7 @@ pub fn is_meant_for(service: &Service, pod: &Pod) -> bool {
         && owners.is_none_or(|(namespace, owner)| *namespace == owner.namespace)
 }
 
-/// For a Service with no ready backend. `pods` are meant for it, wherever they could be sought.
+/// Explains why a Service has no ready backend. `pods` match its selector, in any readable namespace.
 pub fn diagnose(service: &Service, slices: &[Arc<Slice>], pods: &[Arc<Pod>]) -> Finding {
     let place = service.place();
     let selector = selector_text(&service.spec.selector);

@@ -1,33 +1,48 @@
-//! One module for each call: the I/O around the decisions.
+//! The I/O around the decisions of the other folders.
+//!
+//! `ensure`, `read`, `watch`, `delete`, `prune`, `claim`, `permissions` and `instances` each implement a
+//! call, and `release` the Delete that keeps its Service. They
+//! `locate` the Service, write it with its `namespace`, its EndpointSlices (`slice_sync`) and its routes
+//! (`routing`), and reply with its `state`, for which `inspect` reads the backends and `neighbours` the
+//! other Services. `upkeep` reconciles between calls.
 
-mod create;
+mod claim;
 mod delete;
 mod ensure;
 mod inspect;
-mod limit;
+mod instances;
+mod locate;
+mod namespace;
+mod neighbours;
 mod permissions;
 mod prune;
 mod read;
-mod refusal;
+mod release;
+mod routing;
 mod slice_sync;
+mod state;
+mod subscriptions;
+mod upkeep;
 mod watch;
 
 use tracing::Instrument;
 
 pub use self::{
-    delete::{delete, finish_delete},
-    ensure::ensure,
+    claim::claim_all,
+    delete::{at_placement, delete},
+    ensure::{ensure, finish_wait},
+    instances::instances,
     permissions::missing_permissions,
     prune::prune,
     read::{get, list},
     watch::Watcher,
 };
 
-/// How often a write is planned again after losing a race.
+/// How many times a write is attempted when it meets conflicts.
 const ATTEMPTS: u32 = 5;
 
-/// Finishes `work` even if the caller leaves, which would otherwise drop it between two writes.
-async fn to_the_end<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
+/// Spawns `work`, so that a client that disconnects cannot cancel it between two writes.
+async fn run_to_completion<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
     match tokio::spawn(work.in_current_span()).await {
         Ok(result) => result,
         Err(error) => std::panic::resume_unwind(error.into_panic()),

@@ -1,23 +1,21 @@
-//! Puts a ClusterIP Service behind a Gateway, with a `TLSRoute` for each port.
+//! Puts a ClusterIP Service behind a Gateway, with a route for each of its names and ports.
 //!
-//! An Ensure has `sync` settle the name before the Service is written, stores that on the Service
-//! as a [`Binding`](crate::model::Binding), and then has `sync` write the routes. `state` adds what
-//! the gateway says to each reply. `host`, `routes` and `findings` decide, from what `caches` has
-//! seen. Nothing here runs for other Services.
+//! `caches` watches the Gateway API `objects`. From those, `listeners` finds the listener that a route
+//! attaches to, `host` chooses a control plane's hostname and `web` those of `gateway_hostnames`, `routes`
+//! computes the writes, and `findings` says whether traffic flows. `calls::routing` does the writes and
+//! claims the hostnames. Nothing here runs for other Services.
 
-mod caches;
-mod findings;
-mod host;
-mod objects;
-mod routes;
-mod state;
-mod sync;
+pub mod caches;
+pub mod findings;
+pub mod host;
+pub mod listeners;
+pub mod objects;
+pub mod routes;
 #[cfg(test)]
 mod tests;
+pub mod web;
 
 pub use self::{
     caches::Caches,
     objects::{GROUP, SERVICE},
-    state::{describe, describe_cached},
-    sync::{delete_routes, prepare, write_routes},
 };

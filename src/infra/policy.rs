@@ -1,12 +1,11 @@
 //! The operator's policy: what it sets on an owner's Services, and what that owner may ask for.
 //!
-//! `file` parses it, `admit` judges a request and a running Service against it, and `reload`
-//! replaces it when the file changes.
+//! `file` parses it, and `admit` checks a request and a running Service against it, with the rules for
+//! `addresses`.
 
 mod addresses;
 mod admit;
 mod file;
-mod reload;
 #[cfg(test)]
 mod tests;
 
@@ -15,8 +14,8 @@ use std::path::Path;
 use anyhow::{Context, anyhow};
 use wildmatch::WildMatchPattern;
 
+pub use self::file::Policy;
 use self::file::Rule;
-pub use self::{file::Policy, reload::reload_policy};
 use crate::model::{Imposed, Labels, Owner, name};
 
 type Wildcard = WildMatchPattern<'*', '\0'>;
@@ -30,6 +29,10 @@ pub struct OwnerPolicy<'a> {
 }
 
 impl Policy {
+    pub fn rule_count(&self) -> usize {
+        self.rules.len()
+    }
+
     /// The error names the file, and the line of a mistake.
     pub fn load(path: &Path) -> anyhow::Result<Self> {
         let file = std::fs::read(path)
@@ -41,7 +44,9 @@ impl Policy {
     pub fn parse(file: &[u8]) -> Result<Self, String> {
         let policy: Option<Self> =
             serde_saphyr::from_reader(file).map_err(|error| error.without_snippet().to_string())?;
-        Ok(policy.unwrap_or_default())
+        // Shell redirection truncates the file before writing it, so an empty file must not clear the
+        // policy.
+        policy.ok_or_else(|| "it is empty. For a policy without any key, write {}".into())
     }
 
     /// Whether borrowed credentials may reach `namespace` for an owner in `owner`.

@@ -1,7 +1,6 @@
 //! Single requests to an API server, each with a deadline and a span.
 
 use std::{
-    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -13,6 +12,7 @@ use bytes::Bytes;
 use http::{HeaderMap, Method, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::Incoming;
+use k8s_openapi::jiff::Timestamp;
 use kube::core::params::{DeleteParams, Preconditions};
 use serde::{
     Serialize,
@@ -34,18 +34,17 @@ use crate::{
 
 /// How long any request may take, with its wait in the queue.
 const DEADLINE: Duration = CreateToken::REQUEST_TIMEOUT;
-/// A request that is sent just before its deadline is cancelled, and the API server works on it all
-/// the same. In a long queue every request would be, until that server answers nobody.
+/// A request that has queued longer than this fails unsent. Sent just before its deadline, it would
+/// be cancelled while the API server still works on it, and a long queue of those overloads that
+/// server.
 const MAX_QUEUED: Duration = Duration::from_secs(5);
 /// For one set of credentials.
 const PARALLEL_REQUESTS: usize = 32;
-/// A request that takes longer stops counting against the connections that credentials share, so
-/// that one owner's slow admission webhook does not hold up the others.
-const SLOW: Duration = Duration::from_secs(1);
 /// etcd stores 1.5 MiB for an object, and JSON can take six bytes for each.
 pub(super) const MAX_REPLY: usize = 32 << 20;
 
 pub(super) const JSON: &str = "application/json";
+const MERGE_PATCH: &str = "application/merge-patch+json";
 
 /// Whether a write is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,6 +82,7 @@ struct Client {
     answered: AtomicUsize,
     server: String,
     endpoint_hash: String,
+    authority_hash: String,
 }
 
 impl Api {
@@ -98,12 +98,14 @@ impl Api {
         let certificates = config.root_cert.iter().flatten().flatten().copied();
         let endpoint_hash =
             short_hash(url.to_string().bytes().chain(certificates).collect::<Vec<_>>());
+        let authority_hash = config.root_cert.iter().flatten().next().map(short_hash);
         let permits = Semaphore::new(PARALLEL_REQUESTS);
         Ok(Self(Arc::new(Client {
             transport: Transport::new(config, connections)?,
             permits,
             answered: AtomicUsize::new(0),
             server,
+            authority_hash: authority_hash.unwrap_or_else(|| endpoint_hash.clone()),
             endpoint_hash,
         })))
     }
@@ -118,7 +120,12 @@ impl Api {
         &self.0.endpoint_hash
     }
 
-    /// `None` only on the API server's own word.
+    /// A hash of its CA, which is the same from inside the cluster and from outside.
+    pub fn authority_hash(&self) -> &str {
+        &self.0.authority_hash
+    }
+
+    /// `None` only for a `NotFound` Status from the API server, and not for any other 404.
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, Failure> {
         match self.document(path).await {
             Err(failure) if failure.is_not_found() => Ok(None),
@@ -126,7 +133,7 @@ impl Api {
         }
     }
 
-    /// Something that must be there.
+    /// As [`Self::get`], but a missing object is an error.
     pub async fn document<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
         decode(&self.read(path, JSON, MAX_REPLY).await?)
     }
@@ -137,10 +144,26 @@ impl Api {
         object: &impl Serialize,
         mode: Mode,
     ) -> Result<Written<T>, Failure> {
-        self.write(Method::POST, path, JSON, encode(object), mode).await
+        self.create_with(None, path, object, mode).await
     }
 
-    /// A JSON merge patch that applies only to the object as `seen` describes it.
+    /// A create that is sent only if `token` still allows it once it has left the queue.
+    pub async fn create_with<T: DeserializeOwned>(
+        &self,
+        token: Option<CreateToken>,
+        path: &str,
+        object: &impl Serialize,
+        mode: Mode,
+    ) -> Result<Written<T>, Failure> {
+        let path = [path, mode.query()].concat();
+        let mut request = request(Method::POST, &path, JSON, JSON, encode(object))?;
+        if let Some(token) = token {
+            request.extensions_mut().insert(token);
+        }
+        self.write(request).await
+    }
+
+    /// A JSON merge patch, with the `resourceVersion` of `seen` as its precondition.
     pub async fn patch<T: DeserializeOwned>(
         &self,
         path: &str,
@@ -149,10 +172,11 @@ impl Api {
         mode: Mode,
     ) -> Result<Written<T>, Failure> {
         patch["metadata"]["resourceVersion"] = json!(seen.resource_version);
-        self.write(Method::PATCH, path, "application/merge-patch+json", encode(&patch), mode).await
+        let path = [path, mode.query()].concat();
+        self.write(request(Method::PATCH, &path, JSON, MERGE_PATCH, encode(&patch))?).await
     }
 
-    /// Deletes the object only if it is still as `seen` describes it.
+    /// Deletes the object, with the UID and `resourceVersion` of `seen` as preconditions.
     pub async fn delete(&self, path: &str, seen: &Meta, mode: Mode) -> Result<(), Failure> {
         let options = DeleteParams {
             dry_run: mode == Mode::DryRun,
@@ -191,13 +215,8 @@ impl Api {
 
     async fn write<T: DeserializeOwned>(
         &self,
-        method: Method,
-        path: &str,
-        content_type: &'static str,
-        body: Bytes,
-        mode: Mode,
+        request: Request<Full<Bytes>>,
     ) -> Result<Written<T>, Failure> {
-        let request = request(method, &[path, mode.query()].concat(), JSON, content_type, body)?;
         let (headers, body) = self.exchange(request, MAX_REPLY).await?;
         Ok(Written { object: decode(&body)?, warnings: warnings(&headers) })
     }
@@ -218,6 +237,10 @@ impl Api {
         telemetry::trace::inject(&span, request.headers_mut());
         // Boxed, so that the thousands of futures that might make a request stay small.
         Box::pin(self.in_time(async {
+            let token = request.extensions().get::<CreateToken>();
+            if token.is_some_and(|token| !token.allows_create(Timestamp::now())) {
+                return Err(Failure::Expired);
+            }
             let (head, body) = send(self.0.transport.requests.clone(), request).await?.into_parts();
             Ok((head.headers, collect(body, max_bytes).await?))
         }))
@@ -234,17 +257,11 @@ impl Api {
         let queued = async {
             let _own = self.0.permits.acquire().await;
             let shared = self.0.transport.permits().acquire().await;
-            // Behind requests that get no answer, the cause is not the queue.
+            // If no request finished meanwhile, the server is unreachable, which the timeout reports.
             if started.elapsed() > MAX_QUEUED && self.0.answered.load(Relaxed) != answered {
                 return Err(Failure::Backlog(MAX_QUEUED));
             }
-            let mut work = pin!(work);
-            let early = timeout(SLOW, &mut work).await;
-            drop(shared);
-            let result = match early {
-                Ok(result) => result,
-                Err(_) => work.await,
-            };
+            let result = shared.run(work).await;
             self.0.answered.fetch_add(1, Relaxed);
             result
         };

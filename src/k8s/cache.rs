@@ -1,4 +1,4 @@
-//! A local copy of a set of objects, which says whether it can be believed.
+//! An informer cache, which also reports whether its watch is live.
 
 mod items;
 
@@ -25,13 +25,13 @@ pub struct Cache<T> {
     health: watch::Sender<Health>,
 }
 
-/// Told of what happens to the objects.
+/// The event handler of a [`Cache`].
 pub trait Observer<T> {
-    /// With the earlier and the new state. An object can also leave because it is no longer wanted,
-    /// or because a new list lacks it.
+    /// Called with the old and the new state. `new` is also `None` if the object is no longer
+    /// [`Record::wanted`], or is missing from a relist.
     fn changed(&self, old: Option<&T>, new: Option<&T>);
 
-    /// The watch has said that the object was deleted, in this state. [`Self::changed`] follows.
+    /// Called with the object's final state on a `DELETED` event. [`Self::changed`] follows.
     fn deleted(&self, _last: &Arc<T>) {}
 }
 
@@ -90,7 +90,7 @@ impl<T: Record> Cache<T> {
         self.health.subscribe().wait_for(state).await.expect("`self` holds the sender").clone()
     }
 
-    /// How far the watch has come. What is read after this is at least that new.
+    /// The last `resourceVersion` that the watch delivered. Later reads are at least that new.
     pub fn version(&self) -> ResourceVersion {
         self.items.read().version()
     }
@@ -99,7 +99,7 @@ impl<T: Record> Cache<T> {
         self.items.read().get(key).cloned()
     }
 
-    /// Whether the object of this namespace and name exists, in a state that [`Self::get`] lacks.
+    /// Whether the object exists, but its latest state could not be decoded.
     pub fn is_undecodable(&self, key: &Key) -> bool {
         self.items.read().undecodable.contains(key)
     }
@@ -179,13 +179,13 @@ impl<T: Record> Cache<T> {
         }
     }
 
-    /// Returns how far the watch has come.
+    /// Returns the `resourceVersion` to resume the watch from.
     fn apply(&self, change: Change<T>, observer: &impl Observer<T>) -> ResourceVersion {
         let (key, version, new, last) = match change {
             Change::Bookmark(version) => return version,
             Change::Put(Decoded::Skipped(stamp)) => {
                 self.items.write().undecodable.insert(stamp.key());
-                // Those who wait on it look again, and learn the cause.
+                // Wakes the object's subscribers, so that they find out that it is undecodable.
                 if let Some(old) = self.get(&stamp.key()) {
                     observer.changed(Some(&old), Some(&old));
                 }

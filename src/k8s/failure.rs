@@ -9,7 +9,7 @@ use crate::{descriptors, model::text};
 /// All of its text is safe to pass on.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Failure {
-    /// The API server said no.
+    /// The API server answered with an error Status.
     #[error("{}", .0.message)]
     Refused(Box<Status>),
     /// Priority and fairness turned the request away.
@@ -18,6 +18,9 @@ pub enum Failure {
     /// Nothing was sent.
     #[error("the request waited over {0:?} behind others with the same credentials")]
     Backlog(Duration),
+    /// Nothing was sent.
+    #[error("the placement's time for creating ran out while the request waited behind others")]
+    Expired,
     /// No answer came, so a write may or may not have happened.
     #[error("{0}")]
     Unreachable(String),
@@ -87,6 +90,30 @@ impl Failure {
 
     pub fn is_conflict(&self) -> bool {
         self.code() == Some(409)
+    }
+
+    pub fn is_namespace_terminating(&self) -> bool {
+        let Self::Refused(status) = self else { return false };
+        status
+            .details
+            .iter()
+            .flat_map(|details| &details.causes)
+            .any(|cause| cause.reason == "NamespaceTerminating")
+    }
+
+    /// Whether RBAC denied the `watch` verb.
+    pub fn is_watch_forbidden(&self) -> bool {
+        self.is_forbidden() && self.says(&["cannot watch"])
+    }
+
+    /// Whether another Service has the cluster IP or the node port.
+    pub fn is_already_allocated(&self) -> bool {
+        self.says(&["already allocated"])
+    }
+
+    /// Matches the message's text. Only for errors that have no distinct code, reason or cause.
+    pub fn says(&self, phrases: &[&str]) -> bool {
+        matches!(self, Self::Refused(status) if phrases.iter().any(|phrase| status.message.contains(phrase)))
     }
 
     /// Whether a list failed because the kind is not served. That 404 can be plain text.

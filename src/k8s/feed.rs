@@ -215,7 +215,7 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    /// `None` when the server has ended the watch in good order.
+    /// `None` when the server has closed the watch normally.
     pub async fn next<T: Record>(&mut self) -> Result<Option<Change<T>>, Failure> {
         #[derive(Deserialize)]
         struct Line<'a> {

@@ -1,8 +1,6 @@
 //! Reads a kubeconfig that is not trusted. No error here quotes it.
 
-use kube::config::{
-    AuthInfo, Cluster, Config, KubeConfigOptions, Kubeconfig, NamedAuthInfo, NamedCluster,
-};
+use kube::config::{AuthInfo, Cluster, Kubeconfig, NamedAuthInfo, NamedCluster};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -142,8 +140,7 @@ impl Credentials {
             ))
             .of(&self.origin)
         };
-        let config =
-            Config::from_custom_kubeconfig(self.safe.clone(), &KubeConfigOptions::default()).await;
+        let config = super::proxy::config(self.safe.clone(), None).await;
         let config = config.map_err(|error| unusable(&error))?;
         Api::over(config, connections).map_err(|error| unusable(&error))
     }

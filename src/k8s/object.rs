@@ -18,6 +18,9 @@ pub struct Kind {
 impl Kind {
     pub const SERVICE: Self = Self::new("v1", "Service", "services");
     pub const EVENT: Self = Self::new("v1", "Event", "events");
+    pub const LEASE: Self = Self::new("coordination.k8s.io/v1", "Lease", "leases");
+    pub const SECRET: Self = Self::new("v1", "Secret", "secrets");
+    pub const NAMESPACE: Self = Self::new("v1", "Namespace", "namespaces");
     pub const NODE: Self = Self::new("v1", "Node", "nodes");
     pub const SLICE: Self = Self::new("discovery.k8s.io/v1", "EndpointSlice", "endpointslices");
 
@@ -182,7 +185,7 @@ pub trait Record: DeserializeOwned + Send + Sync + 'static {
 
     fn version(&self) -> ResourceVersion;
 
-    /// Whether it is worth the memory.
+    /// Whether the cache keeps this object.
     fn wanted(&self) -> bool {
         true
     }

@@ -16,12 +16,13 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{Api, Cache, Failure, Key, Record, Signals, Source};
 
 /// The least time between two starts, however often a watch breaks.
-const RESTART: Duration = Duration::from_millis(200);
-/// How long a refusal is believed.
-const REFUSAL: Duration = Duration::from_secs(2);
+const MIN_RESTART_INTERVAL: Duration = Duration::from_millis(200);
+/// How long a Forbidden error is cached before the list is tried again.
+const FORBIDDEN_TTL: Duration = Duration::from_secs(2);
 
-/// Credentials that serve only a few namespaces must not each cache the whole cluster.
-const FEW: usize = 3;
+/// Up to this many namespaces get a watch each, so that narrowly used credentials do not cache the
+/// whole cluster.
+const MAX_NAMESPACE_WATCHES: usize = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reach {
@@ -50,6 +51,17 @@ struct Slot<T> {
     _task: AbortOnDropHandle<()>,
 }
 
+/// Reads in the whole cluster, or in `namespace` where the credentials allow no more.
+pub async fn cluster_wide_or<'a, T, F: Future<Output = Result<T, Failure>>>(
+    namespace: &'a str,
+    read: impl Fn(&'a str) -> F,
+) -> Result<T, Failure> {
+    match read("").await {
+        Err(failure) if failure.is_forbidden() => read(namespace).await,
+        result => result,
+    }
+}
+
 impl<T: Record> Scoped<T> {
     /// A change to an object wakes the key that `wakes` gives for it; a break wakes its scope.
     pub fn new(
@@ -74,6 +86,14 @@ impl<T: Record> Scoped<T> {
         match self.live(namespace) {
             Some(cache) => Ok(cache),
             None => Box::pin(self.start(namespace)).await,
+        }
+    }
+
+    /// A live cache of the whole cluster, or of `namespace` where the credentials allow no more.
+    pub async fn widest(&self, namespace: &str) -> Result<Arc<Cache<T>>, Failure> {
+        match self.live(namespace).filter(|_| self.slots.read().contains_key("")) {
+            Some(cache) => Ok(cache),
+            None => cluster_wide_or(namespace, |scope| self.cache(scope)).await,
         }
     }
 
@@ -119,7 +139,8 @@ impl<T: Record> Scoped<T> {
     async fn start(&self, namespace: &str) -> Result<Arc<Cache<T>>, Failure> {
         let many = || {
             let slots = self.slots.read();
-            slots.contains_key("") || (slots.len() >= FEW && !slots.contains_key(namespace))
+            slots.contains_key("")
+                || (slots.len() >= MAX_NAMESPACE_WATCHES && !slots.contains_key(namespace))
         };
         if namespace.is_empty() || (self.reach == Reach::Widest && many()) {
             match self.start_in("").await {
@@ -134,7 +155,8 @@ impl<T: Record> Scoped<T> {
         self.start_in(namespace).await
     }
 
-    /// Stops the caches that one of the whole cluster has replaced. One that is starting has a caller waiting on it.
+    /// Stops the namespaced caches that a cluster-wide one has replaced. Those that are still
+    /// starting stay, since a caller waits for them.
     fn drop_narrow(&self) {
         self.slots.write().retain(|namespace, slot| {
             let replaced = !namespace.is_empty() && slot.cache.is_live();
@@ -151,7 +173,7 @@ impl<T: Record> Scoped<T> {
             let slot = slots.get(namespace);
             let usable = |slot: &&Slot<T>| {
                 slot.cache.failure().is_none_or(|failure| {
-                    failure.is_forbidden() && slot.started.elapsed() < REFUSAL
+                    failure.is_forbidden() && slot.started.elapsed() < FORBIDDEN_TTL
                 })
             };
             if let Some(slot) = slot.filter(usable) {
@@ -159,8 +181,10 @@ impl<T: Record> Scoped<T> {
                 slot.cache.clone()
             } else {
                 let now = Instant::now();
-                let slot =
-                    self.spawn(namespace, slot.map_or(now, |slot| now.max(slot.started + RESTART)));
+                let slot = self.spawn(
+                    namespace,
+                    slot.map_or(now, |slot| now.max(slot.started + MIN_RESTART_INTERVAL)),
+                );
                 let cache = slot.cache.clone();
                 slots.insert(namespace.to_owned(), slot);
                 cache

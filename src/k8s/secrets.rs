@@ -12,9 +12,6 @@ use super::{
 };
 use crate::model::SecretRef;
 
-const SECRET: Kind = Kind::new("v1", "Secret", "secrets");
-const NAMESPACE: Kind = Kind::new("v1", "Namespace", "namespaces");
-
 #[derive(Deserialize)]
 struct Namespace {
     metadata: Meta,
@@ -47,19 +44,19 @@ pub struct Secrets {
 impl Secrets {
     pub fn new(api: &Api) -> Self {
         let signals = Signals::default();
-        let source = |namespace: &str| Source::new(SECRET, namespace).only_metadata();
+        let source = |namespace: &str| Source::new(Kind::SECRET, namespace).only_metadata();
         let stamps =
             Scoped::new(api, Reach::Widest, source, &signals, |_, stamp: &Stamp| Some(stamp.key()));
         Self { api: api.clone(), stamps, signals }
     }
 
     pub async fn read(&self, secret: &SecretRef) -> Result<Option<Secret>, Failure> {
-        self.api.get(&SECRET.one(&secret.namespace, &secret.name)).await
+        self.api.get(&Kind::SECRET.one(&secret.namespace, &secret.name)).await
     }
 
     /// Whether the namespace of `secret` is being deleted. False where that may not be read.
     pub async fn goes_with_namespace(&self, secret: &SecretRef) -> Result<bool, Failure> {
-        match self.api.get::<Namespace>(&NAMESPACE.one("", &secret.namespace)).await {
+        match self.api.get::<Namespace>(&Kind::NAMESPACE.one("", &secret.namespace)).await {
             Err(failure) if failure.is_forbidden() => Ok(false),
             namespace => Ok(namespace?.is_some_and(|namespace| namespace.metadata.is_deleting())),
         }

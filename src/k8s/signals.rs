@@ -1,4 +1,4 @@
-//! Wakes those who wait on an object when it changes.
+//! Wakes an object's subscribers when it changes.
 
 use std::{collections::BTreeMap, sync::Arc};
 

@@ -46,13 +46,13 @@ pub fn client_config(mut config: Config) -> Result<ClientConfig, BoxError> {
     {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(authorities.iter().map(|der| der.as_slice().into()));
-        let usual = WebPkiServerVerifier::builder_with_provider(
+        let webpki = WebPkiServerVerifier::builder_with_provider(
             roots.into(),
             tls.crypto_provider().clone(),
         )
         .build();
-        let usual = usual.map_err(|_| "certificate-authority-data has no certificate in PEM")?;
-        tls.dangerous().set_certificate_verifier(Arc::new(Verifier { usual, authorities }));
+        let webpki = webpki.map_err(|_| "certificate-authority-data has no certificate in PEM")?;
+        tls.dangerous().set_certificate_verifier(Arc::new(Verifier { webpki, authorities }));
     }
     Ok(tls)
 }
@@ -81,12 +81,12 @@ fn certified_key(chain: &str, key: &str) -> Result<CertifiedKey, &'static str> {
 
 #[derive(Debug)]
 struct Verifier {
-    usual: Arc<WebPkiServerVerifier>,
+    webpki: Arc<WebPkiServerVerifier>,
     /// In DER.
     authorities: Vec<Vec<u8>>,
 }
 
-/// What kubectl checks of a certificate that is trusted as it is: its dates, purpose and name.
+/// For a server certificate that is itself the CA: checks its dates, purpose and name, as kubectl does.
 fn verify_alone(der: &CertificateDer, name: &ServerName, now: UnixTime) -> Result<(), Error> {
     let certificate = Certificate::from_der(der).map_err(|_| CertificateError::BadEncoding)?;
     let fields = certificate.tbs_certificate();
@@ -115,7 +115,7 @@ impl ServerCertVerifier for Verifier {
         if self.authorities.iter().any(|authority| **authority == **own) {
             return verify_alone(own, name, now).map(|()| ServerCertVerified::assertion());
         }
-        self.usual.verify_server_cert(own, intermediates, name, ocsp, now)
+        self.webpki.verify_server_cert(own, intermediates, name, ocsp, now)
     }
 
     fn verify_tls12_signature(
@@ -124,7 +124,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.usual.verify_tls12_signature(message, certificate, signature)
+        self.webpki.verify_tls12_signature(message, certificate, signature)
     }
 
     fn verify_tls13_signature(
@@ -133,10 +133,10 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.usual.verify_tls13_signature(message, certificate, signature)
+        self.webpki.verify_tls13_signature(message, certificate, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.usual.supported_verify_schemes()
+        self.webpki.supported_verify_schemes()
     }
 }

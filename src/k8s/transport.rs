@@ -12,12 +12,17 @@ use bytes::Bytes;
 use http::{Request, Response, Uri};
 use http_body_util::Full;
 use hyper::body::Incoming;
-use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
+use hyper_rustls::{
+    FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder, builderstates::WantsProtocols2,
+};
 use hyper_util::{
     client::{
         legacy::{
             Client,
-            connect::{Connect, HttpConnector, proxy::Tunnel},
+            connect::{
+                Connect, HttpConnector,
+                proxy::{SocksV5, Tunnel},
+            },
         },
         proxy::matcher::Matcher,
     },
@@ -25,15 +30,17 @@ use hyper_util::{
 };
 use kube::{Config, client::ConfigExt};
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn, util::BoxCloneSyncService};
 
-use crate::descriptors;
+use crate::{descriptors, limiter::Limiter, model::text};
 
 /// An API server allows 100 streams on a connection unless told otherwise.
 const WATCHES_PER_CONNECTION: usize = 90;
 /// For all the credentials of a pool. Each takes a connection.
 const PARALLEL_REQUESTS: usize = 128;
+/// A request that takes longer stops counting against the connections that credentials share, so
+/// that one owner's slow admission webhook does not hold up the others.
+const SLOW: Duration = Duration::from_secs(1);
 /// A connection that has gone silent is given up within twice this.
 const PING: Duration = Duration::from_secs(5);
 
@@ -51,8 +58,8 @@ pub enum Connections {
     Own,
     /// The pool of all transports with this key.
     Shared(PoolKey),
-    /// One of its own for requests and watches alike, where the server speaks HTTP/2. A pool takes
-    /// about 40 KiB for each request under way, which adds up over hundreds of API servers.
+    /// A single connection for requests and watches, if the server speaks HTTP/2. A pool takes
+    /// about 40 KiB for each request in flight, which adds up over hundreds of API servers.
     Single,
 }
 
@@ -73,7 +80,7 @@ struct ConnectionPool {
     config: Config,
     tls: rustls::ClientConfig,
     requests: Arc<Http>,
-    permits: Semaphore,
+    permits: Limiter,
     watches: Mutex<Vec<Weak<Http>>>,
 }
 
@@ -99,7 +106,7 @@ impl Transport {
         Ok(Self { pool, authorize, requests })
     }
 
-    pub fn permits(&self) -> &Semaphore {
+    pub fn permits(&self) -> &Limiter {
         &self.pool.permits
     }
 
@@ -128,7 +135,7 @@ impl ConnectionPool {
         Ok(connection)
     }
 
-    /// With `first` for watches, requests go over the first connection of the watches.
+    /// If `first` is `Purpose::Watches`, requests share the first watch connection.
     fn new(mut config: Config, first: Purpose) -> Result<Arc<Self>, BoxError> {
         let tls = super::tls::client_config(config.clone())?;
         config.auth_info = kube::config::AuthInfo::default();
@@ -141,7 +148,7 @@ impl ConnectionPool {
             config,
             tls,
             requests,
-            permits: Semaphore::new(PARALLEL_REQUESTS),
+            permits: Limiter::new(PARALLEL_REQUESTS, SLOW, 1, Arc::default()),
             watches: Mutex::new(watches),
         }))
     }
@@ -174,30 +181,46 @@ fn connect(config: &Config, tls: rustls::ClientConfig, purpose: Purpose) -> Resu
         }
     });
 
-    let mut https = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
+    let mut https = HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_or_http();
     if let Some(name) = &config.tls_server_name {
         https =
             https.with_server_name_resolver(FixedServerNameResolver::new(name.clone().try_into()?));
     }
     let https = https.enable_http1();
-    let Some(url) = &config.proxy_url else {
-        return Ok(match purpose {
-            Purpose::Requests => client(https.wrap_connector(tcp), purpose),
-            Purpose::Watches => client(https.enable_http2().wrap_connector(tcp), purpose),
-        });
-    };
+    let Some(url) = &config.proxy_url else { return Ok(secured(https, tcp, purpose)) };
+
     let proxy = Matcher::builder().all(url.to_string()).build().intercept(&config.cluster_url);
-    let proxy = proxy
-        .filter(|proxy| proxy.uri().scheme_str() == Some("http"))
-        .ok_or("only an http:// proxy is supported")?;
-    let mut tunnel = Tunnel::new(proxy.uri().clone(), tcp);
+    let proxy = proxy.ok_or("a proxy's URL must start with http://, https:// or socks5://")?;
+    // This URI has no credentials, so it is safe to show.
+    let uri = proxy.uri().clone();
+    let shown = uri.to_string();
+    let named = move |error: BoxError| {
+        BoxError::from(format!("through the proxy {shown}: {}", text::chain(&*error)))
+    };
+    if uri.scheme_str().is_some_and(|scheme| scheme.starts_with("socks")) {
+        let mut socks = SocksV5::new(uri, tcp);
+        if let Some((user, password)) = proxy.raw_auth() {
+            socks = socks.with_auth(user.into(), password.into());
+        }
+        return Ok(secured(https, socks.map_err(BoxError::from).map_err(named), purpose));
+    }
+    // kubectl verifies an https:// proxy with the cluster's CA too.
+    let to_proxy = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
+    let mut tunnel = Tunnel::new(uri, to_proxy.enable_http1().wrap_connector(tcp));
     if let Some(credentials) = proxy.basic_auth() {
         tunnel = tunnel.with_auth(credentials.clone());
     }
-    Ok(match purpose {
-        Purpose::Requests => client(https.wrap_connector(tunnel), purpose),
-        Purpose::Watches => client(https.enable_http2().wrap_connector(tunnel), purpose),
-    })
+    Ok(secured(https, tunnel.map_err(BoxError::from).map_err(named), purpose))
+}
+
+fn secured<C>(https: HttpsConnectorBuilder<WantsProtocols2>, connector: C, purpose: Purpose) -> Http
+where
+    HttpsConnector<C>: Connect + Clone + Send + Sync + 'static,
+{
+    match purpose {
+        Purpose::Requests => client(https.wrap_connector(connector), purpose),
+        Purpose::Watches => client(https.enable_http2().wrap_connector(connector), purpose),
+    }
 }
 
 fn client(connector: impl Connect + Clone + Send + Sync + 'static, purpose: Purpose) -> Http {

@@ -1,11 +1,12 @@
-//! A load balancer as it stands.
+//! The observed state of a load balancer.
 
 use std::{fmt, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Finding, GatewayRef, InfraId, Labels, Owner, Place, Port, SecretRef, ServiceType, Version,
+    Finding, FindingReason, GatewayRef, InfraId, Labels, Owner, Place, Port, SecretRef,
+    ServiceType, Target, Version,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -29,6 +30,10 @@ pub struct LoadBalancer {
     pub ingresses: Box<[Ingress]>,
     pub cluster_labels: Labels,
     pub gateway: Option<GatewayRef>,
+    pub gateway_hostnames: Box<[String]>,
+    /// Opaque outside `infra`.
+    pub placement: String,
+    pub managed_elsewhere: bool,
 }
 
 /// One entry of a Service's `status.loadBalancer.ingress`.
@@ -50,6 +55,26 @@ pub struct PortStatus {
     pub error: String,
 }
 
+impl LoadBalancer {
+    /// The address that replies give as the endpoint.
+    pub fn endpoint(&self) -> Option<&Address> {
+        self.addresses.first().filter(|_| self.state == State::Ready)
+    }
+
+    /// `asked`, with the name and namespace at which this load balancer was found.
+    pub fn target(&self, asked: &Target) -> Target {
+        Target {
+            name: self.name.clone(),
+            namespace: Some(self.place.namespace.clone()),
+            ..asked.clone()
+        }
+    }
+
+    pub fn has_finding(&self, reason: FindingReason) -> bool {
+        self.findings.iter().any(|finding| finding.reason == reason)
+    }
+}
+
 /// The one of `addresses` that `endpoint` names. `ports` are the numbers of the Service's ports.
 pub fn match_endpoint(
     endpoint: &Endpoint,
@@ -60,7 +85,7 @@ pub fn match_endpoint(
     if let Some(same) = on_host().find(|address| address.endpoint.port == endpoint.port) {
         return Some(same.clone());
     }
-    // The addresses go with the first port, which need not be the endpoint's.
+    // `addresses` carry the Service's first port, and the endpoint may use another of its ports.
     let kind = on_host().next()?.kind;
     (kind != AddressKind::Node && ports.contains(&endpoint.port))
         .then(|| Address { kind, endpoint: endpoint.clone() })
@@ -133,7 +158,7 @@ pub enum AddressKind {
 }
 
 impl AddressKind {
-    /// Whether DNS, and not the Service, says where it leads. Such an address can move.
+    /// Whether DNS, and not the Service, decides where this address leads. Such an address can be repointed.
     pub fn is_name(self) -> bool {
         matches!(self, Self::Advertised | Self::Gateway)
     }

@@ -16,6 +16,7 @@ pub enum Reason {
     InfraRejected,
     ServiceNotFound,
     NameTaken,
+    OwnedElsewhere,
     SecretNotAllowed,
     PolicyDenied,
     CallerForbidden,
@@ -56,13 +57,21 @@ pub struct Error {
     pub reason: Reason,
     pub message: String,
     pub violations: Vec<Violation>,
-    /// The Service that the call was about, where that had been worked out.
+    /// The Service of the call, if it had been resolved.
     pub place: Option<Box<Place>>,
-    /// Set where the delay is known better than from the reason.
+    /// Overrides the reason's default retry delay.
     pub retry_after: Option<Duration>,
 }
 
 impl Error {
+    /// Names the field of the request that it is about.
+    pub fn about(self, field: &str, problem: &str) -> Self {
+        Self {
+            violations: vec![Violation { field: field.into(), problem: problem.into() }],
+            ..self
+        }
+    }
+
     pub fn at(self, place: &Place) -> Self {
         Self { place: Some(Box::new(place.clone())), ..self }
     }

@@ -19,13 +19,19 @@ pub enum FindingReason {
     NoBackends,
     BackendsNotReady,
     BackendsInOtherNamespace,
+    BackendsStale,
     AddressChanged,
     AddressUnavailable,
     NodeAddressUnstable,
     PolicyDeferred,
+    OverQuota,
+    SharingConflict,
     Contested,
     FinalizerPending,
     CreatePending,
+    PlacementPending,
+    LeftAlone,
+    InOtherNamespace,
     NamespaceKept,
     CannotInspect,
 }
@@ -73,9 +79,11 @@ impl FindingReason {
     pub fn finding(self, message: impl Into<String>, remedy: impl Into<String>) -> Finding {
         use FindingReason::*;
         let (severity, stage) = match self {
-            NamespaceKept => (Severity::Warning, Stage::Namespace),
-            CreatePending => (Severity::Info, Stage::Service),
-            PolicyDeferred | Contested => (Severity::Warning, Stage::Service),
+            NamespaceKept | InOtherNamespace => (Severity::Warning, Stage::Namespace),
+            CreatePending | PlacementPending => (Severity::Info, Stage::Service),
+            PolicyDeferred | OverQuota | Contested | LeftAlone => {
+                (Severity::Warning, Stage::Service)
+            }
             FinalizerPending => (Severity::Error, Stage::Service),
             GatewayNotFound | GatewayNotReady | RouteNotAccepted | RouteMissing => {
                 (Severity::Error, Stage::Route)
@@ -83,8 +91,10 @@ impl FindingReason {
             ProviderWorking => (Severity::Info, Stage::Address),
             NodeAddressUnstable | CannotInspect => (Severity::Warning, Stage::Address),
             NoProviderResponse | AddressPoolExhausted | NoNodes | ProviderError | NoAddress
-            | AddressChanged | AddressUnavailable => (Severity::Error, Stage::Address),
-            NoBackends | BackendsNotReady | BackendsInOtherNamespace => {
+            | AddressChanged | AddressUnavailable | SharingConflict => {
+                (Severity::Error, Stage::Address)
+            }
+            NoBackends | BackendsNotReady | BackendsInOtherNamespace | BackendsStale => {
                 (Severity::Error, Stage::Backends)
             }
         };

@@ -32,7 +32,7 @@ impl Labels {
         self.0.extend(pairs);
     }
 
-    /// Also frees the room of what it drops, which can be thousands of entries.
+    /// Also frees the capacity of the dropped entries, of which there can be thousands.
     pub fn retain(&mut self, mut keep: impl FnMut(&String, &String) -> bool) {
         let mut pairs = std::mem::take(&mut self.0).into_tuple_vec();
         pairs.retain(|(key, value)| keep(key, value));

@@ -35,6 +35,10 @@ pub const HOST: Rule = Rule {
     holds: |host| host.parse::<IpAddr>().is_ok() || is_hostname(host),
     expected: "a DNS name or an IP address, without a scheme, a port or brackets",
 };
+pub const ROUTE_HOST: Rule = Rule {
+    holds: is_route_host,
+    expected: "a name such as shop, *, shop.example.com or *.example.com, without a scheme or a port",
+};
 
 fn is_run(text: &str, end: fn(&u8) -> bool, inner: &[u8]) -> bool {
     let bytes = text.as_bytes();
@@ -59,6 +63,28 @@ fn is_hostname(text: &str) -> bool {
     // A name of only digits and dots is a mistyped address.
     is_subdomain(&text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase())
         && !text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.')
+}
+
+fn is_route_host(text: &str) -> bool {
+    let rest = text.strip_prefix("*.").unwrap_or(text);
+    let is_name = rest.split('.').all(is_dns_label) && (!text.contains('.') || is_hostname(rest));
+    text == "*" || (text.len() <= 253 && is_name)
+}
+
+/// Lower case and without a final dot, as a route's hostname must be.
+pub fn normalize_host(host: &str) -> String {
+    let host = host.trim();
+    host.strip_suffix('.').unwrap_or(host).to_ascii_lowercase()
+}
+
+/// Whether a route for `pattern` matches all that one for `name` does. Either may be a wildcard.
+pub fn covers(pattern: &str, name: &str) -> bool {
+    pattern.strip_prefix('*').map_or(pattern == name, |suffix| name.ends_with(suffix))
+}
+
+/// `name`, or for a wildcard one of the names that it matches.
+pub fn concrete(name: &str) -> String {
+    name.replacen('*', "wildcard", 1)
 }
 
 fn is_word(text: &str) -> bool {
@@ -120,6 +146,18 @@ mod tests {
         }
         for bad in ["", "https://a.net", "a.net:443", "[::1]", "192.0.2.300", "a b"] {
             assert!(!(HOST.holds)(bad), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_routes_wildcard_is_a_whole_first_label() {
+        for good in ["*", "shop", "404", "a.example.net", "*.example.net"] {
+            assert!((ROUTE_HOST.holds)(good), "{good}");
+        }
+        for bad in
+            ["", "*.", "**", "*a.net", "a.*.net", "*.*.net", "a..net", "192.0.2.1", "a:80", "ü"]
+        {
+            assert!(!(ROUTE_HOST.holds)(bad), "{bad}");
         }
     }
 

@@ -3,30 +3,52 @@
 use std::{hash::Hash, time::Duration};
 
 use super::{
-    Address, Binding, CreateToken, Endpoint, Finding, GatewayRef, InfraId, Labels, LoadBalancer,
-    Owner, Place, SecretRef, Severity, Spec, Target, Version,
+    Address, AddressKind, Binding, Endpoint, Finding, GatewayRef, Labels, LoadBalancer, Owner,
+    Place, SecretRef, Severity, Spec, Target, Version,
 };
 
 #[derive(Clone, Debug, Default)]
 pub struct Ensure {
     pub target: Target,
     pub spec: Spec,
-    /// Filled in by the server, not by the caller.
-    pub imposed: Imposed,
-    /// Also the server's: set while the Service is to have routes, or still has some.
-    pub binding: Option<Binding>,
     pub wait: Duration,
     /// Set when the caller asks to take over a Service without an owner.
     pub adopt: Option<ServiceMatch>,
+    pub reclaim: bool,
     pub dry_run: bool,
-    pub published: Option<Address>,
     pub endpoint_in_use: Option<Endpoint>,
-    pub infra_id: Option<InfraId>,
-    pub create: Create,
+    pub placement: Option<String>,
+    pub owner_placement: Option<String>,
     pub view: View,
+
+    // The server fills in the rest.
+    pub imposed: Imposed,
+    /// Set while the Service is to have routes, or still has some.
+    pub binding: Option<Binding>,
+    /// The address to keep.
+    pub published: Option<Address>,
+    /// If clients use a DNS name: the ingress address that the name is assumed to resolve to.
+    pub behind_name: Option<Address>,
+    /// Whether to write `published` to the Service only after the caller has stored it. In a burst
+    /// of creates, those writes then do not delay any load balancer's readiness.
+    pub defers_record: bool,
+    /// Further annotations of infralb's own. Those without a value are removed.
+    pub marks: Vec<(&'static str, Option<String>)>,
 }
 
 impl Ensure {
+    /// Whether the caller stores no placement.
+    pub fn is_plain(&self) -> bool {
+        self.placement.is_none() && self.owner_placement.is_none()
+    }
+
+    /// The ingress that the Service has to have.
+    pub fn kept_ingress(&self) -> Option<&Address> {
+        let published =
+            self.published.as_ref().filter(|published| published.kind == AddressKind::Ingress);
+        published.or(self.behind_name.as_ref())
+    }
+
     /// The part that says what the Service is to be, without what differs from call to call.
     pub fn desired(&self) -> impl Hash {
         (
@@ -34,8 +56,9 @@ impl Ensure {
             &self.spec,
             &self.imposed,
             &self.adopt,
-            &self.published,
+            (&self.published, &self.behind_name),
             &self.endpoint_in_use,
+            (self.defers_record, self.is_plain(), &self.marks),
         )
     }
 }
@@ -47,7 +70,7 @@ pub struct View {
     pub backends: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Watch {
     pub target: Target,
     pub backends: bool,
@@ -57,9 +80,10 @@ pub struct Watch {
 pub struct CheckCredentials {
     pub target: Target,
     pub gateway: Option<GatewayRef>,
+    pub with_hostnames: bool,
 }
 
-/// Something that infralb can use on an infra cluster.
+/// An RBAC permission that infralb uses on an infra cluster.
 #[derive(Clone, Debug)]
 pub struct Permission {
     pub group: &'static str,
@@ -68,17 +92,8 @@ pub struct Permission {
     pub cluster_wide: bool,
     pub severity: Severity,
     pub loses: &'static str,
-    /// Set where that is not the load balancer's.
+    /// Set if it is needed in another namespace than the load balancer's.
     pub namespace: Option<String>,
-}
-
-/// Whether an Ensure may make a missing Service.
-#[derive(Clone, Copy, Debug, Default)]
-pub enum Create {
-    #[default]
-    Always,
-    Never,
-    With(CreateToken),
 }
 
 /// What the operator's policy sets on a Service, over the caller's values.
@@ -86,7 +101,7 @@ pub enum Create {
 pub struct Imposed {
     pub labels: Labels,
     pub annotations: Labels,
-    /// Only for a Service that becomes a load balancer, since it cannot change.
+    /// Applied only when a Service becomes a LoadBalancer, since `loadBalancerClass` is immutable.
     pub class: Option<String>,
     pub node_ports: Option<bool>,
 }
@@ -105,8 +120,24 @@ pub struct Ensured {
     pub changed_fields: Vec<String>,
     pub unmanaged_fields: Vec<String>,
     pub warnings: Vec<String>,
-    pub create_token: Option<CreateToken>,
+    pub owner_placement: String,
+    pub forfeited: Option<Address>,
     pub retry_after: Option<Duration>,
+}
+
+impl Ensured {
+    pub fn new(balancer: LoadBalancer, outcome: EnsureOutcome) -> Self {
+        Self {
+            balancer,
+            outcome,
+            changed_fields: Vec::new(),
+            unmanaged_fields: Vec::new(),
+            warnings: Vec::new(),
+            owner_placement: String::new(),
+            forfeited: None,
+            retry_after: None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
@@ -117,6 +148,7 @@ pub enum EnsureOutcome {
     #[default]
     Unchanged,
     Adopted,
+    Deferred,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -124,12 +156,13 @@ pub struct Delete {
     pub target: Target,
     pub wait: Duration,
     pub keep_service: bool,
+    /// What replaces the VM backends of a Service that is kept.
+    pub selector: Labels,
     pub empty_namespace_too: bool,
     pub adopt: Option<ServiceMatch>,
-    pub infra_id: Option<InfraId>,
     pub dry_run: bool,
-    pub settle: Option<CreateToken>,
-    pub seen: Option<Version>,
+    pub placement: Option<String>,
+    pub owner_placement: Option<String>,
 }
 
 #[derive(Debug)]
@@ -138,6 +171,16 @@ pub struct Deleted {
     pub findings: Vec<Finding>,
     pub retry_after: Option<Duration>,
     pub version: Version,
+    pub placement: String,
+}
+
+#[derive(Debug)]
+pub struct ClaimAll {
+    pub owner: Owner,
+    pub namespace: Option<String>,
+    pub secret: Option<SecretRef>,
+    pub placement: String,
+    pub reclaim: bool,
 }
 
 #[derive(Debug)]
@@ -146,9 +189,8 @@ pub struct Prune {
     pub namespace: Option<String>,
     pub secret: Option<SecretRef>,
     pub keep: Vec<String>,
-    pub infra_id: Option<InfraId>,
     pub dry_run: bool,
-    pub settle: Option<CreateToken>,
+    pub placement: Option<String>,
 }
 
 #[derive(Debug)]
@@ -173,10 +215,10 @@ pub struct Get {
     pub target: Target,
     pub wait: Duration,
     pub explain: bool,
-    pub published: Option<Address>,
     pub endpoint_in_use: Option<Endpoint>,
     pub allow_absent: bool,
-    pub infra_id: Option<InfraId>,
+    pub placement: Option<String>,
+    pub existing_service: bool,
     pub view: View,
 }
 

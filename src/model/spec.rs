@@ -1,4 +1,4 @@
-//! What a Service is to be. The enums are spelt as Kubernetes spells them.
+//! The desired state of a Service. The enums are spelt as Kubernetes spells them.
 
 use std::net::IpAddr;
 
@@ -8,7 +8,7 @@ use strum::{Display, EnumString};
 
 use super::{GatewayRef, Labels};
 
-/// How long Kubernetes keeps a client with its backend, unless it is told.
+/// Kubernetes' default for `sessionAffinityConfig.clientIP.timeoutSeconds`.
 pub const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 
 /// CAPK labels each VM with the namespace of its cluster's objects.
@@ -36,6 +36,27 @@ pub struct Spec {
     pub vm_backends: Option<VmBackends>,
     pub gateway: Option<GatewayRef>,
     pub gateway_host_prefix: Option<String>,
+    /// In lower case, without a final dot.
+    pub gateway_hostnames: Vec<String>,
+    pub address_policy: AddressPolicy,
+    pub revision: Option<String>,
+    pub allowed_edits: Vec<String>,
+}
+
+impl Spec {
+    /// Whether its endpoint becomes its published address. With `Prefer`, web names need no such record:
+    /// their binding has them all.
+    pub fn publishes(&self) -> bool {
+        self.gateway_hostnames.is_empty() || self.address_policy == AddressPolicy::Keep
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, EnumString)]
+#[strum(ascii_case_insensitive)]
+pub enum AddressPolicy {
+    #[default]
+    Keep,
+    Prefer,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -57,15 +78,16 @@ pub struct VmBackends {
     pub selector: Labels,
     /// `None` takes every VMI that matches.
     pub names: Option<Vec<String>>,
-    /// Never empty, because a server of the first release reads it and knows no `pod_network`.
     pub interface: String,
-    /// Whether a VMI's pod network, where it has one, stands in for `interface`.
+    /// Whether a VMI's pod network, if it has one, is used instead of `interface`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub pod_network: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub terminating: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub last_resort: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
 }
 
 #[derive(

@@ -24,7 +24,7 @@ static CREDENTIALS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
     .collect()
 });
 
-/// Another system's words: bounded, on one line, and without keys or tokens.
+/// Sanitizes another system's message: bounded, on one line, and without keys or tokens.
 pub fn relay(text: &str) -> String {
     let mut text = plain(&clip(text, 4 * RELAY_LIMIT));
     for pattern in CREDENTIALS.iter() {
@@ -33,13 +33,28 @@ pub fn relay(text: &str) -> String {
     clip(text.trim(), RELAY_LIMIT)
 }
 
-/// Replaces whatever could move a terminal's cursor, forge a log line or reorder text.
+/// Whether `c` could move a terminal's cursor, forge a log line or reorder text.
+fn is_unsafe(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Replaces each unsafe character with a space.
 pub fn plain(text: &str) -> String {
-    let unsafe_char = |c: char| {
-        c.is_control()
-            || matches!(c, '\u{200e}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    text.replace(unsafe_char, " ")
+    text.replace(is_unsafe, " ")
+}
+
+/// A JSON or YAML document, with each unsafe character as the escape that both know.
+pub fn escaped(document: &str) -> String {
+    let mut text = String::with_capacity(document.len());
+    for c in document.chars() {
+        if is_unsafe(c) && c != '\n' {
+            text.extend(format!("\\u{:04x}", u32::from(c)).chars());
+        } else {
+            text.push(c);
+        }
+    }
+    text
 }
 
 /// Cuts `text` to at most `limit` bytes, and marks the cut.
@@ -69,6 +84,20 @@ pub fn some_of<T: AsRef<str>>(items: &[T]) -> String {
 pub fn camel_case(reason: &str) -> String {
     let words = reason.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
     words.map(|word| word[..1].to_ascii_uppercase() + &word[1..].to_ascii_lowercase()).collect()
+}
+
+/// Converts a CamelCase reason to the API's spelling. One that has it already is unchanged.
+pub fn upper_snake_case(reason: &str) -> String {
+    let mut spelt = String::new();
+    let mut after_lowercase = false;
+    for letter in reason.chars() {
+        if after_lowercase && letter.is_ascii_uppercase() {
+            spelt.push('_');
+        }
+        after_lowercase = letter.is_ascii_lowercase();
+        spelt.push(letter.to_ascii_uppercase());
+    }
+    spelt
 }
 
 /// An error with all of its causes.

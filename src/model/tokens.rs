@@ -1,8 +1,11 @@
-//! The opaque values that the server gives out and callers send back.
+//! The opaque values that the server gives out, alone or inside a placement.
 
 use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::RouteKind;
 
 /// How new a load balancer's state is. Each part is a `resourceVersion`. They stay apart because
 /// each kind has a watch of its own, and Events can even have an etcd of their own.
@@ -12,9 +15,10 @@ pub struct Version {
     pub events: u64,
     pub nodes: u64,
     pub slices: u64,
-    pub routes: u64,
+    pub tls_routes: u64,
     pub gateway: u64,
-    /// The start of the Service's UID, which tells it from an earlier one of its name.
+    pub http_routes: u64,
+    /// The start of the Service's UID, which distinguishes it from an earlier Service of the same name.
     pub incarnation: Option<u32>,
 }
 
@@ -27,9 +31,17 @@ impl Version {
             events: newest(|version| version.events),
             nodes: newest(|version| version.nodes),
             slices: newest(|version| version.slices),
-            routes: newest(|version| version.routes),
+            tls_routes: newest(|version| version.tls_routes),
+            http_routes: newest(|version| version.http_routes),
             gateway: newest(|version| version.gateway),
             incarnation: None,
+        }
+    }
+
+    pub fn routes(&mut self, kind: RouteKind) -> &mut u64 {
+        match kind {
+            RouteKind::Http => &mut self.http_routes,
+            RouteKind::Tls => &mut self.tls_routes,
         }
     }
 }
@@ -40,8 +52,11 @@ impl fmt::Display for Version {
         if let Some(incarnation) = self.incarnation {
             write!(f, "{incarnation}")?;
         }
-        if self.routes != 0 || self.gateway != 0 {
-            write!(f, ".{}.{}", self.routes, self.gateway)?;
+        if self.tls_routes != 0 || self.gateway != 0 || self.http_routes != 0 {
+            write!(f, ".{}.{}", self.tls_routes, self.gateway)?;
+        }
+        if self.http_routes != 0 {
+            write!(f, ".{}", self.http_routes)?;
         }
         Ok(())
     }
@@ -62,22 +77,26 @@ impl FromStr for Version {
                 "" => None,
                 digits => Some(digits.parse()?),
             },
-            routes: parts.next().map_or(Ok(0), str::parse)?,
+            tls_routes: parts.next().map_or(Ok(0), str::parse)?,
             gateway: parts.next().map_or(Ok(0), str::parse)?,
+            http_routes: parts.next().map_or(Ok(0), str::parse)?,
         })
     }
 }
 
 /// Permission to create a Service for a short time. It is only the time of its issue: callers are
 /// authorized anyway, and the token is there to bound how late a create can arrive.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct CreateToken(Timestamp);
 
 impl CreateToken {
-    /// How long after its issue a create may be sent.
-    const VALID: SignedDuration = SignedDuration::from_secs(15);
+    /// How long after its issue a create may leave the server.
+    const VALID: SignedDuration = SignedDuration::from_secs(10);
     /// How far the replicas' clocks may differ.
-    const SKEW: SignedDuration = SignedDuration::from_secs(2);
+    pub const SKEW: SignedDuration = SignedDuration::from_secs(2);
+    /// How long the network may hold a create.
+    const IN_TRANSIT: SignedDuration = SignedDuration::from_secs(5);
     /// The API server gives up on a request after this long.
     pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -89,37 +108,37 @@ impl CreateToken {
         (-Self::SKEW..Self::VALID).contains(&now.duration_since(self.0))
     }
 
-    /// How much longer a create that it allowed can still arrive.
+    /// How much longer a create that was sent under this token can still be stored.
     pub fn unsettled_for(self, now: Timestamp) -> Option<Duration> {
-        let left = Self::VALID + Self::SKEW - now.duration_since(self.0);
+        let left = Self::VALID + Self::SKEW + Self::IN_TRANSIT - now.duration_since(self.0);
         let left = left + SignedDuration::try_from(Self::REQUEST_TIMEOUT).ok()?;
         Duration::try_from(left).ok()
     }
 
-    /// A token from the far future would hold a deletion until then.
+    /// Rejects a token from the far future, which would block a deletion until then.
     pub fn is_plausible(self, now: Timestamp) -> bool {
         self.0.duration_since(now) < SignedDuration::from_mins(5)
     }
 }
 
-impl fmt::Display for CreateToken {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.as_millisecond().fmt(f)
+impl From<CreateToken> for String {
+    fn from(token: CreateToken) -> Self {
+        token.0.as_millisecond().to_string()
     }
 }
 
-impl FromStr for CreateToken {
-    type Err = ();
+impl TryFrom<String> for CreateToken {
+    type Error = &'static str;
 
-    fn from_str(text: &str) -> Result<Self, ()> {
-        let milliseconds = text.parse().map_err(drop)?;
-        Timestamp::from_millisecond(milliseconds).map(Self).map_err(drop)
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let time = text.parse().ok().and_then(|number| Timestamp::from_millisecond(number).ok());
+        time.map(Self).ok_or("expected a time in milliseconds")
     }
 }
 
 /// Names an infra cluster by one or two hashes, separated by a dot: that of its URL and CA, and
-/// that of an object which every cluster has. Callers store it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// that of an object which every cluster has.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct InfraId(pub Arc<str>);
 
 impl InfraId {
@@ -130,19 +149,6 @@ impl InfraId {
     /// One hash in common is enough, since each of the two can change while the cluster stays.
     pub fn is_same_cluster(&self, other: &Self) -> bool {
         other.0.split('.').any(|hash| self.has(hash))
-    }
-}
-
-impl FromStr for InfraId {
-    type Err = ();
-
-    fn from_str(text: &str) -> Result<Self, ()> {
-        let is_hash = |part: &str| !part.is_empty() && part.bytes().all(|c| c.is_ascii_hexdigit());
-        if text.len() <= 128 && text.split('.').all(is_hash) {
-            Ok(Self(text.into()))
-        } else {
-            Err(())
-        }
     }
 }
 
@@ -157,16 +163,16 @@ mod tests {
         assert_eq!([seen[0].to_string(), seen[1].to_string()], ["9.2.0.3.77", "4.8.1.0."]);
         assert_eq!(Version::newest(&seen).to_string(), "9.8.1.3.");
         assert!("9".parse::<Version>().is_err());
-        let behind_gateway = ["9.0.0.3.77.5.0", "4.8.1.0..2.6"].map(|text| text.parse().unwrap());
-        assert_eq!(Version::newest(&behind_gateway).to_string(), "9.8.1.3..5.6");
+        let behind_gateway = ["9.0.0.3.77.5.0", "4.8.1.0..2.6.7"].map(|text| text.parse().unwrap());
+        assert_eq!(Version::newest(&behind_gateway).to_string(), "9.8.1.3..5.6.7");
     }
 
     #[test]
     fn a_token_settles_only_after_its_last_create_has_timed_out() {
-        let token: CreateToken = "1767225600000".parse().unwrap();
+        let token = CreateToken::try_from("1767225600000".to_owned()).unwrap();
         let after = |seconds| token.0 + SignedDuration::from_secs(seconds);
         assert_eq!(
-            [-60, 0, 14, 15].map(|at| token.allows_create(after(at))),
+            [-60, 0, 9, 10].map(|at| token.allows_create(after(at))),
             [false, true, true, false]
         );
         assert_eq!(token.unsettled_for(after(25)), Some(Duration::from_secs(2)));
@@ -175,7 +181,7 @@ mod tests {
 
     #[test]
     fn a_cluster_is_the_same_under_another_url_or_without_its_second_hash() {
-        let id = |text: &str| text.parse::<InfraId>().unwrap();
+        let id = |text: &str| InfraId(text.into());
         assert!(
             id("a1.c0").is_same_cluster(&id("b2.c0")) && id("a1.c0").is_same_cluster(&id("a1"))
         );

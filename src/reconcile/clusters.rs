@@ -1,4 +1,4 @@
-//! Follows the Clusters, whose pause holds for the objects that they own.
+//! Watches the Clusters, since pausing one also pauses the objects that it owns.
 
 use std::sync::Arc;
 
@@ -55,8 +55,8 @@ impl Clusters {
         !self.store.select(&Key::default(), None, 1, is_namesake).is_empty()
     }
 
-    /// Fails while the Clusters cannot be seen, since one may have been paused. Deletion goes on
-    /// once their CRD is gone.
+    /// Fails while the Cluster watch is down, since a pause could be missed. A deleted object
+    /// proceeds if the Cluster CRD has been removed.
     pub async fn owner_of(&self, object: &Meta) -> Result<Option<Arc<Cluster>>, Error> {
         if let Err(failure) = self.store.started().await
             && !(object.is_deleting() && self.catalog.lacks(CLUSTERS[0]).await)

@@ -1,5 +1,5 @@
-//! Leader election. A leader counts its term from before it sent its last renewal, and others count
-//! a longer time from when they saw that, so its term is over before another's can begin.
+//! Leader election. The leader counts `TERM` from before it sent its last renewal. Other candidates
+//! count the longer `DURATION` from when they saw that renewal, so two terms never overlap.
 
 use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
 
@@ -16,7 +16,6 @@ use tokio_util::sync::CancellationToken;
 use super::health::Blocker;
 use crate::k8s::{Api, Failure, Kind, Meta, Mode, ResourceVersion};
 
-const LEASE: Kind = Kind::new("coordination.k8s.io/v1", "Lease", "leases");
 const DURATION: Duration = Duration::from_secs(15);
 const TERM: Duration = Duration::from_secs(11);
 const RENEW: Duration = Duration::from_secs(5);
@@ -49,7 +48,7 @@ struct Candidate {
     namespace: String,
     name: String,
     identity: String,
-    /// The version of another's lease, and since when it has been that.
+    /// The `resourceVersion` of a Lease that another process holds, and when it was first seen.
     observed: Option<(ResourceVersion, Instant)>,
 }
 
@@ -128,10 +127,12 @@ impl Candidate {
     async fn claim(&mut self) -> Result<Option<Instant>, Failure> {
         let end = Instant::now() + TERM;
         let spec = json!({"holderIdentity": self.identity, "leaseDurationSeconds": DURATION.as_secs(), "renewTime": MicroTime(Timestamp::now())});
-        let path = LEASE.one(&self.namespace, &self.name);
+        let path = Kind::LEASE.one(&self.namespace, &self.name);
         let Some(lease) = self.api.get::<Lease>(&path).await? else {
             let manifest = json!({"metadata": {"name": self.name}, "spec": spec});
-            self.api.create::<Lease>(&LEASE.all(&self.namespace), &manifest, Mode::Store).await?;
+            self.api
+                .create::<Lease>(&Kind::LEASE.all(&self.namespace), &manifest, Mode::Store)
+                .await?;
             return Ok(Some(end));
         };
         if lease
@@ -151,7 +152,7 @@ impl Candidate {
     }
 
     async fn release(&self) -> Result<(), Failure> {
-        let path = LEASE.one(&self.namespace, &self.name);
+        let path = Kind::LEASE.one(&self.namespace, &self.name);
         let lease: Lease = self.api.document(&path).await?;
         if lease.spec.holder_identity.as_ref() == Some(&self.identity) {
             let patch = json!({"spec": {"holderIdentity": null, "leaseDurationSeconds": null, "renewTime": null}});

@@ -12,13 +12,16 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Backoff, Context, health::Blocker};
-use crate::k8s::{Api, Cache, Key, Kind, Observer, Record, Signals, Source, Stamp};
+use super::{Context, health::Blocker};
+use crate::{
+    backoff::Backoff,
+    k8s::{Api, Cache, Key, Kind, Observer, Record, Signals, Source, Stamp},
+};
 
 const CRD: Kind =
     Kind::new("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");
 
-/// Follows objects until it is dropped.
+/// Lists and watches objects until it is dropped.
 pub struct Store<T> {
     cache: Arc<Cache<T>>,
     _task: AbortOnDropHandle<()>,
@@ -90,7 +93,7 @@ impl<T: Record> Store<T> {
                     Some((catalog, kind)) if catalog.lacks(*kind).await => {
                         blocker.take();
                         tracing::info!("waiting for the CRD {} to be installed", kind.qualified());
-                        catalog.gains(*kind).await;
+                        catalog.wait_for_crd(*kind).await;
                         backoff = Backoff::default();
                     }
                     _ => sleep(backoff.next()).await,
@@ -153,7 +156,7 @@ impl Catalog {
         crds.started().await.is_ok() && crds.get(&Key::new("", &kind.qualified())).is_none()
     }
 
-    async fn gains(&self, kind: Kind) {
+    async fn wait_for_crd(&self, kind: Kind) {
         let wakeup = Arc::new(Notify::new());
         let _subscription = self.signals.subscribe(Key::new("", &kind.qualified()), &wakeup);
         while self.lacks(kind).await {

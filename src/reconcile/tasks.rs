@@ -1,28 +1,28 @@
-//! One task for each object, so that no object waits for another's trouble.
+//! One task for each object, so that a slow or failing object blocks no other.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
-    pin::pin,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+    sync::{Arc, Weak},
     time::Duration,
 };
 
 use futures::FutureExt;
 use parking_lot::Mutex;
-use tokio::{
-    sync::{Notify, Semaphore},
-    time::{sleep, timeout},
-};
+use tokio::{sync::Notify, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::{Error, while_leading};
-use crate::{k8s::Key, telemetry::metrics::METRICS};
+use crate::{
+    api::status::CallError,
+    backoff::Backoff,
+    k8s::Key,
+    limiter::{Limiter, Progress},
+    model::Reason,
+    telemetry::metrics::METRICS,
+};
 
-/// When an object's next pass is due. A change always brings it forward.
+/// When to requeue an object. A change always triggers a pass sooner.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Next {
     /// At the resync.
@@ -33,6 +33,25 @@ pub enum Next {
     Retry(Duration),
     /// Never, unless the object comes back: its task ends.
     Forget,
+}
+
+impl Next {
+    /// Requeues after `delay` at the latest.
+    pub fn within(self, delay: Option<Duration>) -> Self {
+        match (self, delay) {
+            (Self::OnChange, Some(delay)) => Self::After(delay),
+            (Self::After(due), Some(delay)) => Self::After(due.min(delay)),
+            _ => self,
+        }
+    }
+
+    /// For a pass that has reported `error`.
+    pub fn after_error(self, error: &CallError) -> Self {
+        if error.needs_an_edit() {
+            return self.within(error.retry_after);
+        }
+        Self::Retry(error.retry_after.filter(|_| error.is(Reason::Overloaded)).unwrap_or_default())
+    }
 }
 
 /// Reconciles one object.
@@ -46,61 +65,23 @@ pub trait Worker: Send + 'static {
     fn changed(&mut self) -> impl Future<Output = ()> + Send;
 }
 
-/// Doubles from 100 ms to 15 s, with jitter so that a fleet does not retry in step.
-#[derive(Default)]
-pub struct Backoff(u32);
-
-impl Backoff {
-    pub fn next(&mut self) -> Duration {
-        self.0 = (self.0 + 1).min(16);
-        (Duration::from_millis(50) * (1 << self.0))
-            .min(Duration::from_secs(15))
-            .mul_f64(0.5 + fastrand::f64() / 2.0)
-    }
+/// Limits concurrent passes. Retries have their own queue, so that failing objects cannot starve others.
+pub struct Queues {
+    fresh: Limiter,
+    retries: Limiter,
 }
 
-/// Limits the passes that run at once. Retries queue apart, and a stuck pass gives up its permit,
-/// so objects of a dead cluster cannot crowd out the others.
-pub struct Limiter {
-    fresh: Semaphore,
-    retries: Semaphore,
-    ended: Progress,
-}
-
-/// How many passes have ended within their permit. Limiters whose passes wait on the same servers
-/// share one, since a busy server leaves each of them with only slow passes.
-pub type Progress = Arc<AtomicUsize>;
-
-impl Limiter {
-    const TICK: Duration = Duration::from_millis(500);
-    const MAX_TICKS: u8 = 8;
-
-    pub fn new(at_once: usize, ended: Progress) -> Arc<Self> {
-        Arc::new(Self { fresh: Semaphore::new(at_once), retries: Semaphore::new(at_once), ended })
-    }
-
-    /// While other passes end, a slow one means a busy API server, and more would swamp it.
-    async fn hold<T>(&self, permit: impl Sized, pass: impl Future<Output = T>) -> T {
-        let mut pass = pin!(pass);
-        for _ in 0..Self::MAX_TICKS {
-            let ended = self.ended.load(Relaxed);
-            if let Ok(result) = timeout(Self::TICK, &mut pass).await {
-                self.ended.fetch_add(1, Relaxed);
-                return result;
-            }
-            if self.ended.load(Relaxed) == ended {
-                break;
-            }
-        }
-        drop(permit);
-        pass.await
+impl Queues {
+    pub fn new(at_once: usize, ended: &Progress) -> Arc<Self> {
+        let limiter = || Limiter::new(at_once, Duration::from_millis(500), 8, ended.clone());
+        Arc::new(Self { fresh: limiter(), retries: limiter() })
     }
 }
 
 /// The running tasks. Dropping the last handle stops them.
 pub struct Tasks {
     running: Mutex<HashMap<Key, Task>>,
-    limiter: Arc<Limiter>,
+    queues: Arc<Queues>,
     resync: Duration,
 }
 
@@ -110,11 +91,11 @@ struct Task {
 }
 
 impl Tasks {
-    pub fn new(limiter: Arc<Limiter>, resync: Duration) -> Arc<Self> {
-        Arc::new(Self { running: Mutex::default(), limiter, resync })
+    pub fn new(queues: Arc<Queues>, resync: Duration) -> Arc<Self> {
+        Arc::new(Self { running: Mutex::default(), queues, resync })
     }
 
-    /// Gives `key` a pass soon. `make` gets what wakes the new task.
+    /// Enqueues `key`. If it has no task yet, `make` builds the worker from the key and the task's `Notify`.
     pub fn wake<W: Worker>(self: &Arc<Self>, key: Key, make: impl FnOnce(&Key, &Arc<Notify>) -> W) {
         match self.running.lock().entry(key) {
             Entry::Occupied(task) => task.get().wakeup.notify_one(),
@@ -144,18 +125,17 @@ impl Tasks {
 }
 
 async fn work<W: Worker>(tasks: Weak<Tasks>, key: Key, mut worker: Box<W>, wakeup: Arc<Notify>) {
-    let Some((limiter, resync)) =
-        tasks.upgrade().map(|tasks| (tasks.limiter.clone(), tasks.resync))
+    let Some((queues, resync)) = tasks.upgrade().map(|tasks| (tasks.queues.clone(), tasks.resync))
     else {
         return;
     };
     let mut backoff: Option<Backoff> = None;
     loop {
         let permit =
-            if backoff.is_some() { &limiter.retries } else { &limiter.fresh }.acquire().await;
+            if backoff.is_some() { &queues.retries } else { &queues.fresh }.acquire().await;
         // This pass sees whatever changed while it waited for its permit.
         wakeup.notified().now_or_never();
-        let next = Box::pin(limiter.hold(permit, Box::pin(pass(&mut *worker, &key)))).await;
+        let next = Box::pin(permit.run(Box::pin(pass(&mut *worker, &key)))).await;
         let failures = backoff.take();
         let delay = match next {
             Next::Forget if tasks.upgrade().is_none_or(|tasks| tasks.retire(&key, &wakeup)) => {
@@ -191,33 +171,4 @@ async fn pass(worker: &mut impl Worker, key: &Key) -> Next {
     };
     METRICS.reconciles.get_or_create(&[("kind", kind), ("result", result)]).inc();
     next
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// For how many ticks a pass that never ends keeps its permit.
-    async fn kept(others_end: bool) -> u8 {
-        let progress = Progress::default();
-        let [limiter, neighbour] = [(); 2].map(|()| Limiter::new(1, progress.clone()));
-        let mut ticks = 0;
-        let mut stuck =
-            pin!(limiter.hold(limiter.fresh.acquire().await, std::future::pending::<()>()));
-        stuck.as_mut().now_or_never();
-        while limiter.fresh.available_permits() == 0 {
-            if others_end {
-                neighbour.hold((), async {}).await;
-            }
-            sleep(Limiter::TICK + Duration::from_millis(2)).await;
-            stuck.as_mut().now_or_never();
-            ticks += 1;
-        }
-        ticks
-    }
-
-    #[tokio::test]
-    async fn a_slow_pass_keeps_its_permit_only_while_others_end_and_never_for_long() {
-        assert_eq!((kept(false).await, kept(true).await), (1, Limiter::MAX_TICKS));
-    }
 }

@@ -1,4 +1,4 @@
-//! Who a caller is and what it may do, by the management cluster's word.
+//! Authenticates and authorizes callers with the management cluster's TokenReview and SubjectAccessReview.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -42,7 +42,7 @@ pub struct Authenticator {
 
 pub struct Caller {
     pub name: Arc<str>,
-    /// `None` may do everything.
+    /// `None` with `--auth none`, which allows everything.
     user: Option<TokenUser>,
 }
 
@@ -54,7 +54,7 @@ struct TokenUser {
     verdicts: Mutex<HashMap<(Verb, String), IsAllowed>>,
 }
 
-/// Shared, so that calls which come at once ask once.
+/// Shared, so that concurrent calls make one SubjectAccessReview.
 type IsAllowed = Arc<OnceCell<bool>>;
 
 fn unknown(why: &str) -> Error {
@@ -95,13 +95,13 @@ impl Authenticator {
         let (Some(api), Some(header)) = (&self.api, header) else {
             return Err(unknown("it sent no token"));
         };
-        // A refusal is cached; a failure to ask is not.
+        // A rejected token is cached; a failed TokenReview request is not.
         Box::pin(self.callers.try_get_with_by_ref(header, review(api, header)))
             .await
             .map_err(Arc::unwrap_or_clone)?
     }
 
-    /// The same caller, as the management cluster sees it now.
+    /// Authenticates the caller's token again.
     pub async fn again(&self, caller: &Caller) -> Result<Arc<Caller>> {
         self.identify(caller.user.as_ref().map(|user| &user.header)).await
     }
@@ -112,7 +112,7 @@ fn bearer_token(header: &HeaderValue) -> Option<&str> {
     (scheme.eq_ignore_ascii_case("bearer") && !token.trim().is_empty()).then(|| token.trim())
 }
 
-/// The outer error is a failure to ask, and the inner one a refusal.
+/// The outer error is a failed TokenReview request, and the inner one a rejected token.
 async fn review(api: &Api, header: &HeaderValue) -> Result<Result<Arc<Caller>>> {
     let Some(token) = bearer_token(header) else {
         return Ok(Err(unknown("its authorization is no bearer token")));
@@ -153,7 +153,7 @@ impl Caller {
     /// An empty `namespace` asks about the whole cluster.
     pub async fn may(&self, verb: Verb, namespace: &str) -> Result<bool> {
         let Some(user) = &self.user else { return Ok(true) };
-        // The wide question first: one answer then serves a controller's thousands of namespaces.
+        // Cluster-wide first: one review then covers a controller's thousands of namespaces.
         Ok(user.verdict(verb, "").await? || user.verdict(verb, namespace).await?)
     }
 

@@ -1,4 +1,4 @@
-//! How much of the server all callers together may hold, and how much one of them.
+//! Limits on calls, streams, bytes and connections, in total and for each caller.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -10,11 +10,12 @@ use crate::model::{Reason, Result};
 const MESSAGE_BYTES: usize = 32 << 20;
 /// This much of a message is not counted, so that large calls cannot lock ordinary ones out.
 pub const FREE_BYTES_IN_FLIGHT: usize = 8 << 10;
-/// The same during a wait, of which there can be many more.
+/// The uncounted part during a wait. Smaller, since there can be many more waits than calls.
 pub const FREE_BYTES_WAITING: usize = 1 << 10;
 
 pub struct Budgets {
-    /// Calls from their first byte. It has no total, which callers without any permission could fill.
+    /// Calls from their first byte. Limited only for each caller, since unauthorized callers could
+    /// exhaust a shared total.
     pub received_calls: Budget,
     /// Calls whose caller has been authorized.
     pub calls: Budget,

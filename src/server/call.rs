@@ -19,6 +19,7 @@ use crate::{
 };
 
 /// What all calls share. `handlers` implements the API on it.
+#[derive(Clone)]
 pub struct Handlers {
     pub registry: Arc<ClusterRegistry>,
     pub authenticator: Arc<Authenticator>,
@@ -84,7 +85,7 @@ impl<'a> Call<'a> {
     ) -> Result<Session> {
         self.caller.require(verb, owner_namespace.unwrap_or_default()).await?;
         self.in_flight.of_server = Some(self.handlers.budgets.calls.take(&self.caller.name, 1)?);
-        let session = self.handlers.registry.open(owner_namespace, secret).await?;
+        let session = Session::open(&self.handlers.registry, owner_namespace, secret).await?;
         self.in_flight.of_cluster = Some(session.admit()?);
         Ok(session)
     }
@@ -135,12 +136,12 @@ impl<'a> Call<'a> {
         let _stream = self.begin_wait()?;
         let mut watcher = Watcher::new(
             session,
-            Watch { target: target.clone(), backends: balancer.backends.is_some() },
+            Watch { target: balancer.target(target), backends: balancer.backends.is_some() },
         )?;
         let state = balancer.state;
         loop {
             match watcher.look().await {
-                Ok(now) => balancer = LoadBalancer { infra_id: balancer.infra_id, ..now },
+                Ok(now) => balancer = now,
                 Err(error) if error.reason == Reason::InfraForbidden => {
                     let message = format!("infralb cannot wait for a change: {error}");
                     balancer.findings.push(FindingReason::CannotInspect.finding(

@@ -1,7 +1,7 @@
-//! Accepts connections, and closes those on which no known caller turns up.
+//! Accepts connections, and closes those that make no authenticated call in time.
 //!
-//! Once one has, the connection counts against that caller's budget, and HTTP/2 pings close it if
-//! its peer goes away.
+//! After such a call, the connection counts against that caller's budget, and HTTP/2 pings close it
+//! if its peer goes away.
 
 use std::{
     collections::VecDeque,
@@ -41,12 +41,12 @@ impl Claim {
 pub struct Connection {
     tcp: TcpStream,
     claim: Claim,
-    /// Until there is a claim. It ends early if the sender is dropped, to make room.
+    /// Set until the first authenticated call. Dropping the sender ends it early, to evict the connection.
     deadline: Option<Pin<Box<Timeout<oneshot::Receiver<()>>>>>,
     is_closed: bool,
 }
 
-/// How many one caller may have, and how many may wait for their first call.
+/// How many connections one caller may have, and how many may wait for their first call.
 pub fn share() -> usize {
     (descriptors::limit() / 4).min(1_000)
 }
@@ -85,7 +85,7 @@ async fn accept(listener: &TcpListener) -> io::Result<TcpStream> {
 }
 
 impl Connection {
-    /// The socket, unless its time is up.
+    /// The socket, or an error once the deadline for the first call has passed.
     fn open(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut TcpStream>> {
         if let Some(deadline) = &mut self.deadline {
             if self.claim.0.get().is_some() {

@@ -2,20 +2,20 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::jiff::Timestamp;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 
 use super::{
     auth::Verb,
     call::{Call, Handlers, require_visible},
     stream::{self, Updates},
+    streams,
 };
 use crate::{
     api::v1::{self, load_balancer_service_server::LoadBalancerService},
     infra::{self, Session},
     model::{
-        CheckCredentials, CreateToken, Delete, DeleteOutcome, Ensure, Error, Get, List, Prune,
-        Reason, Result, State, Target,
+        CheckCredentials, ClaimAll, Delete, DeleteOutcome, Ensure, EnsureOutcome, Error, Get, List,
+        Prune, Reason, Result, State, Target,
     },
 };
 
@@ -28,28 +28,28 @@ impl LoadBalancerService for Handlers {
         request: Request<v1::EnsureLoadBalancerRequest>,
     ) -> Reply<v1::EnsureLoadBalancerResponse> {
         let (mut call, request): (_, Ensure) = Call::parse(self, request)?;
-        if request.adopt.is_some() {
+        if request.adopt.is_some() || request.reclaim {
             call.caller.require(Verb::Adopt, &request.target.owner.namespace).await?;
         }
         let session = call.open_for(Verb::Update, &request.target).await?;
         let request = session.apply_policy(request)?;
         let mut ensured = ensure(&call, &session, &request).await?;
-        if !request.dry_run && !request.wait.is_zero() {
-            if ensured.balancer.state == State::Deleting {
-                ensured.balancer = Box::pin(call.wait_while(
-                    &session,
-                    &request.target,
-                    ensured.balancer,
-                    request.wait,
-                ))
-                .await?;
-                if ensured.balancer.state != State::Deleting {
-                    ensured = Box::pin(ensure(&call, &session, &request)).await?;
-                }
+        if request.dry_run || request.wait.is_zero() {
+            return Ok(Response::new(ensured.into()));
+        }
+        let (target, wait) = (&request.target, request.wait);
+        if ensured.balancer.state == State::Deleting {
+            let now =
+                Box::pin(call.wait_while(&session, target, ensured.balancer.clone(), wait)).await?;
+            if now.state == State::Deleting {
+                ensured.balancer.findings = now.findings;
+            } else {
+                ensured = Box::pin(ensure(&call, &session, &request)).await?;
             }
-            ensured.balancer = call
-                .await_address(&session, &request.target, ensured.balancer, request.wait)
-                .await?;
+        }
+        if ensured.balancer.state == State::Pending && ensured.outcome != EnsureOutcome::Deferred {
+            let now = call.await_address(&session, target, ensured.balancer.clone(), wait).await?;
+            Box::pin(infra::finish_wait(&session, &request, &mut ensured, now)).await?;
         }
         Ok(Response::new(ensured.into()))
     }
@@ -58,36 +58,36 @@ impl LoadBalancerService for Handlers {
         &self,
         request: Request<v1::DeleteLoadBalancerRequest>,
     ) -> Reply<v1::DeleteLoadBalancerResponse> {
-        let (mut call, request): (_, Delete) = Call::parse(self, request)?;
+        let (mut call, mut request): (_, Delete) = Call::parse(self, request)?;
         if request.adopt.is_some() {
             call.caller.require(Verb::Adopt, &request.target.owner.namespace).await?;
         }
-        let session = call.open_for(Verb::Delete, &request.target).await?;
-        let is_unsettled =
-            request.settle.is_some_and(|token| token.unsettled_for(Timestamp::now()).is_some());
+        let session = call.open_for(Verb::Delete, &request.target).await;
+        let session = session.map_err(|error| infra::at_placement(error, &request))?;
         let (mut deleted, held) =
             infra::delete(&session, request.clone(), &call.caller.name).await?;
-        if request.wait.is_zero() || request.dry_run {
+        if request.wait.is_zero() || request.dry_run || deleted.outcome != DeleteOutcome::Deleting {
             return Ok(Response::new(deleted.into()));
         }
+        let keeps_service = request.keep_service;
+        // The placement keeps the later deletes off a new Service that is created under this name meanwhile.
+        request.placement = Some(deleted.placement.clone());
         if let Some(held) = held {
             let now = call.wait_while(&session, &request.target, held, request.wait).await?;
             deleted.version = now.version;
             if now.state == State::Deleting {
                 deleted.findings = now.findings;
-            } else if is_unsettled {
-                deleted = infra::delete(&session, request.clone(), &call.caller.name).await?.0;
             } else {
-                // The Service is gone, and perhaps made again, so only its namespace is left to do.
-                deleted.outcome = DeleteOutcome::Deleted;
-                deleted.findings =
-                    infra::finish_delete(&session, &request, &call.caller.name).await?;
+                deleted = infra::delete(&session, request.clone(), &call.caller.name).await?.0;
             }
         }
         if let Some(pause) = deleted.retry_after
             && call.pause(pause, request.wait).await?
         {
             deleted = infra::delete(&session, request, &call.caller.name).await?.0;
+        }
+        if deleted.outcome != DeleteOutcome::Deleting && !keeps_service {
+            deleted.outcome = DeleteOutcome::Deleted;
         }
         Ok(Response::new(deleted.into()))
     }
@@ -101,18 +101,16 @@ impl LoadBalancerService for Handlers {
         let mut balancer = infra::get(&session, &request).await?;
         require_visible(&call.caller, &session, &request.target, &balancer).await?;
         if balancer.state == State::Pending && !request.wait.is_zero() {
+            let infra_id = balancer.infra_id.take();
             balancer =
                 call.await_address(&session, &request.target, balancer, request.wait).await?;
-            if request.explain || request.published.is_some() || request.endpoint_in_use.is_some() {
+            balancer.infra_id = infra_id;
+            if request.explain || request.placement.is_some() || request.endpoint_in_use.is_some() {
                 balancer = Box::pin(infra::get(&session, &request)).await?;
                 require_visible(&call.caller, &session, &request.target, &balancer).await?;
             }
         }
-        let token = request.allow_absent.then(|| CreateToken::issue(Timestamp::now()).to_string());
-        Ok(Response::new(v1::GetEndpointResponse {
-            load_balancer: Some(balancer.into()),
-            create_token: token.unwrap_or_default(),
-        }))
+        Ok(Response::new(v1::GetEndpointResponse { load_balancer: Some(balancer.into()) }))
     }
 
     type WatchEndpointStream = Updates<v1::WatchEndpointResponse>;
@@ -121,18 +119,32 @@ impl LoadBalancerService for Handlers {
         &self,
         request: Request<v1::WatchEndpointRequest>,
     ) -> Reply<Self::WatchEndpointStream> {
-        let message = |load_balancer| v1::WatchEndpointResponse { load_balancer };
-        Ok(Response::new(stream::open(self, Call::parse(self, request)?, message).await?))
+        Ok(Response::new(stream::open(self, Call::parse(self, request)?).await?))
     }
 
-    type WatchLoadBalancerStream = Updates<v1::WatchLoadBalancerResponse>;
+    type WatchLoadBalancersStream = Updates<v1::WatchLoadBalancersResponse>;
 
-    async fn watch_load_balancer(
+    async fn watch_load_balancers(
         &self,
-        request: Request<v1::WatchLoadBalancerRequest>,
-    ) -> Reply<Self::WatchLoadBalancerStream> {
-        let message = |load_balancer| v1::WatchLoadBalancerResponse { load_balancer };
-        Ok(Response::new(stream::open(self, Call::parse(self, request)?, message).await?))
+        request: Request<Streaming<v1::WatchLoadBalancersRequest>>,
+    ) -> Reply<Self::WatchLoadBalancersStream> {
+        Ok(Response::new(streams::open(self, request)?))
+    }
+
+    async fn claim_load_balancers(
+        &self,
+        request: Request<v1::ClaimLoadBalancersRequest>,
+    ) -> Reply<v1::ClaimLoadBalancersResponse> {
+        let (mut call, request): (_, ClaimAll) = Call::parse(self, request)?;
+        if request.reclaim {
+            call.caller.require(Verb::Adopt, &request.owner.namespace).await?;
+        }
+        let session = call
+            .open(Verb::Update, Some(&request.owner.namespace), request.secret.as_ref())
+            .await?;
+        let (placement, left) = infra::claim_all(&session, &request, &call.caller.name).await?;
+        let creates_end_in = left.and_then(|left| left.try_into().ok());
+        Ok(Response::new(v1::ClaimLoadBalancersResponse { placement, creates_end_in }))
     }
 
     async fn check_credentials(
@@ -179,7 +191,7 @@ async fn ensure(
     request: &Arc<Ensure>,
 ) -> Result<crate::model::Ensured> {
     match infra::ensure(session, request, &call.caller.name).await {
-        // One that names a field is about a name on a gateway, and hides its holder already.
+        // With a violation, the conflict is over a gateway hostname, and the error already omits its owner.
         Err(taken) if taken.reason == Reason::NameTaken && !taken.violations.is_empty() => {
             Err(taken)
         }
@@ -190,9 +202,14 @@ async fn ensure(
     }
 }
 
-/// Keeps a holder in another namespace out of `taken`. That holds for any caller, since a
-/// controller that may see everything copies the error to an object whose user may not.
+/// Removes an owner in another namespace from the message of `taken`. This applies to every caller,
+/// since a controller with cluster-wide access copies the error to an object that users can read.
 async fn redact(session: &Session, target: &Target, taken: Error) -> Error {
+    let mut target = target.clone();
+    if let Some(place) = &taken.place {
+        target.name.clone_from(&place.service);
+        target.namespace = Some(place.namespace.clone());
+    }
     let request = Get { target: target.clone(), ..Get::default() };
     match infra::get(session, &request).await {
         Ok(held)

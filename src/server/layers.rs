@@ -11,7 +11,7 @@ use std::{
 
 use axum::{body::Body, extract::Request};
 use bytes::{Bytes, BytesMut};
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, Either, Full};
 use tokio::time::{sleep, timeout};
 use tonic::{Code, Status, service::Routes};
 use tonic_types::StatusExt;
@@ -23,11 +23,15 @@ use super::{
     budget::{Budgets, FREE_BYTES_IN_FLIGHT, Permit},
     call::{Admitted, Handlers},
     connection::Claim,
+    streams,
 };
 use crate::{
     api::{
         check_map_sizes,
-        v1::load_balancer_service_server::{LoadBalancerServiceServer, SERVICE_NAME},
+        v1::{
+            instance_service_server::{self, InstanceServiceServer},
+            load_balancer_service_server::{self, LoadBalancerServiceServer},
+        },
     },
     model::{Reason, text},
     telemetry::{metrics::METRICS, trace},
@@ -40,7 +44,7 @@ const PREFIX: usize = 5;
 const MESSAGE_DEADLINE: Duration = Duration::from_secs(10);
 const REFUSAL_PAUSE: Duration = Duration::from_millis(500);
 
-/// Stands for the callers on connections that have had no authenticated call yet.
+/// The budget key shared by all connections that have had no authenticated call yet.
 static UNIDENTIFIED: LazyLock<Arc<str>> = LazyLock::new(|| "the queue of new callers".into());
 
 type Response = http::Response<tonic::body::Body>;
@@ -49,6 +53,9 @@ struct Admission {
     authenticator: Arc<Authenticator>,
     budgets: Arc<Budgets>,
     handlers: LoadBalancerServiceServer<Handlers>,
+    /// For the one method that takes a stream of messages.
+    streaming: LoadBalancerServiceServer<Handlers>,
+    instances: InstanceServiceServer<Handlers>,
 }
 
 /// The API, behind its middleware. That is one service, since each `axum::middleware::from_fn`
@@ -57,31 +64,45 @@ pub fn routes(handlers: Handlers) -> Routes {
     let admission = Arc::new(Admission {
         authenticator: handlers.authenticator.clone(),
         budgets: handlers.budgets.clone(),
+        streaming: LoadBalancerServiceServer::new(handlers.clone())
+            .max_decoding_message_size(streams::MAX_MESSAGE),
+        instances: InstanceServiceServer::new(handlers.clone())
+            .max_decoding_message_size(streams::MAX_MESSAGE),
         handlers: LoadBalancerServiceServer::new(handlers).max_decoding_message_size(MAX_MESSAGE),
     });
     let service = service_fn(move |request| observe(admission.clone(), request));
-    let path = format!("/{SERVICE_NAME}/{{*method}}");
-    Routes::default().into_axum_router().route_service(&path, service).into()
+    let mut router = Routes::default().into_axum_router();
+    for name in [load_balancer_service_server::SERVICE_NAME, instance_service_server::SERVICE_NAME]
+    {
+        router = router.route_service(&format!("/{name}/{{*method}}"), service.clone());
+    }
+    router.into()
 }
 
 async fn observe(admission: Arc<Admission>, request: Request) -> Result<Response, Infallible> {
-    const METHODS: [&str; 8] = [
+    const METHODS: [&str; 10] = [
         "EnsureLoadBalancer",
         "DeleteLoadBalancer",
         "GetEndpoint",
         "WatchEndpoint",
         "ListLoadBalancers",
         "PruneLoadBalancers",
-        "WatchLoadBalancer",
+        "WatchLoadBalancers",
+        "ClaimLoadBalancers",
         "CheckCredentials",
+        "WatchInstances",
     ];
     let method = METHODS
         .into_iter()
         .find(|method| request.uri().path().ends_with(method))
         .unwrap_or("Unknown");
+    let service = match method {
+        "WatchInstances" => instance_service_server::SERVICE_NAME,
+        _ => load_balancer_service_server::SERVICE_NAME,
+    };
     let span = tracing::debug_span!(
         "call",
-        otel.name = format!("infralb.v1.LoadBalancerService/{method}"),
+        otel.name = format!("{service}/{method}"),
         otel.kind = "server",
         otel.status_code = Empty,
         rpc.system = "grpc",
@@ -119,15 +140,25 @@ fn code_name(code: Code) -> &'static str {
 
 impl Admission {
     async fn call(&self, request: Request) -> Response {
-        let admitted = match self.admit(request).await {
+        let is_streaming = request.uri().path().ends_with("/WatchLoadBalancers");
+        let handlers = if is_streaming { &self.streaming } else { &self.handlers };
+        let admitted = match self.admit(request, is_streaming).await {
             Ok(request) => request,
             Err(status) => return status.into_http(),
         };
-        let Ok(response) = self.handlers.clone().oneshot(admitted).await;
+        let Ok(response) = if admitted.uri().path().ends_with("/WatchInstances") {
+            self.instances.clone().oneshot(admitted).await
+        } else {
+            handlers.clone().oneshot(admitted).await
+        };
         response
     }
 
-    async fn admit(&self, request: Request) -> Result<Request<Full<Bytes>>, Status> {
+    async fn admit(
+        &self,
+        request: Request,
+        is_streaming: bool,
+    ) -> Result<Request<Either<Full<Bytes>, Body>>, Status> {
         let budgets = &self.budgets;
         let (mut head, body) = request.into_parts();
         let Claim(claim) = Claim::of(&head.extensions);
@@ -144,7 +175,17 @@ impl Admission {
             claim.set(budgets.connections.take(&caller.name, 1)?).ok();
         }
         let call = budgets.received_calls.take(&caller.name, 1)?;
-        let reading = read(body, budgets.bytes.take(&caller.name, 0)?);
+        let bytes = budgets.bytes.take(&caller.name, 0)?;
+        if is_streaming {
+            head.extensions.insert(Admitted {
+                caller,
+                call: Arc::new(call),
+                bytes: Arc::new(bytes),
+                message_size: 0,
+            });
+            return Ok(Request::from_parts(head, Either::Right(body)));
+        }
+        let reading = read(body, bytes);
         let received = timeout(MESSAGE_DEADLINE, reading).await.map_err(|_| {
             Status::deadline_exceeded(format!(
                 "the request's message did not arrive within {MESSAGE_DEADLINE:?}"
@@ -166,17 +207,17 @@ impl Admission {
             bytes: Arc::new(bytes),
             message_size: message.len(),
         });
-        Ok(Request::from_parts(head, Full::new(message)))
+        Ok(Request::from_parts(head, Either::Left(Full::new(message))))
     }
 }
 
-/// Without it, a caller that sends a refused message again at once keeps the server busy reading.
+/// Delays a rejection, so that a caller that retries at once cannot keep the server busy reading.
 async fn after_pause(refusal: Status) -> Status {
     sleep(REFUSAL_PAUSE).await;
     refusal
 }
 
-/// Every method takes a single message. One that is too large is cut short, and tonic refuses it.
+/// Reads the single message of a call. One that is too large is cut short, and tonic refuses it.
 async fn read(mut body: Body, mut permit: Permit) -> Result<(Bytes, Permit), Status> {
     let mut message = BytesMut::new();
     while message.len() <= PREFIX + MAX_MESSAGE

@@ -20,12 +20,12 @@ use crate::{
 
 const PIPE_BYTES: usize = 256 << 10;
 
-/// What borrowed credentials reach.
+/// Which infra namespaces borrowed credentials may reach.
 #[derive(Clone, Copy)]
 pub enum Confinement<'a> {
     /// Every namespace, since the user can read the Secrets anyway.
     None,
-    /// What they would in a server with this `--policy`.
+    /// Those that a server with this `--policy` would allow.
     AsInstalled(Option<&'a Path>),
 }
 
@@ -42,8 +42,13 @@ pub fn start(
         Confinement::AsInstalled(path) => path.map(Policy::load).transpose()?.unwrap_or_default(),
     };
     let unlimited = Semaphore::MAX_PERMITS;
-    let settings =
-        Settings { shared_namespaces, max_clusters: unlimited, max_calls_per_cluster: unlimited };
+    let settings = Settings {
+        shared_namespaces,
+        max_clusters: unlimited,
+        max_calls_per_cluster: unlimited,
+        idle_timeout: Duration::from_hours(1),
+        follows_reads: false,
+    };
     let limits = Limits {
         calls: unlimited,
         streams: unlimited,

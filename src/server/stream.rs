@@ -1,9 +1,6 @@
-//! The streams of the two watch calls. One looks only when the reader asks, so a slow one skips to the newest.
+//! The watch of one load balancer. Its state is read on demand, so a slow reader skips to the newest.
 
-use std::{
-    hash::{DefaultHasher, Hash, Hasher},
-    sync::Arc,
-};
+use std::sync::Arc;
 
 use futures::{StreamExt, future::OptionFuture, stream::BoxStream};
 use tokio::time::sleep;
@@ -17,52 +14,75 @@ use super::{
 };
 use crate::{
     api::v1,
-    infra::Watcher,
-    model::{LoadBalancer, Reason, Result, Watch},
+    infra::{Session, Watcher},
+    model::{LoadBalancer, Reason, Result, Watch, hash},
     telemetry::metrics::METRICS,
 };
 
 pub type Updates<T> = BoxStream<'static, Result<T, Status>>;
 
-struct Stream {
+pub struct States {
     watcher: Watcher,
     caller: Arc<Caller>,
     authenticator: Arc<Authenticator>,
     stop: CancellationToken,
     /// A hash of the last message, and of its Service's version.
     sent: Option<u64>,
+}
+
+/// Counts one watched load balancer against its caller's budget.
+pub struct Slot {
     _permit: Permit,
 }
 
-/// Fails, rather than opening, if not even the first state can be had.
-pub async fn open<T: 'static>(
-    handlers: &Handlers,
-    (mut call, request): (Call<'_>, Watch),
-    message: fn(Option<v1::LoadBalancer>) -> T,
-) -> Result<Updates<T>> {
-    let session = call.open_for(Verb::Watch, &request.target).await?;
-    let mut stream = Box::new(Stream {
-        _permit: handlers.budgets.streams.take(&call.caller.name, 1)?,
-        watcher: Watcher::new(&session, request)?,
-        caller: call.caller.clone(),
-        authenticator: handlers.authenticator.clone(),
-        stop: handlers.stop.clone(),
-        sent: None,
-    });
-    METRICS.streams.inc();
-    let first = stream.update().await?.map(Ok);
-    let rest = futures::stream::unfold(Some(stream), async |stream| {
-        let mut stream = stream?;
-        let next = stream.next().await;
-        let stream = next.is_ok().then_some(stream);
-        Some((next, stream))
-    });
-    let messages = futures::stream::iter(first).chain(rest);
-    Ok(messages.map(move |next| Ok(message(Some((*next?).into())))).boxed())
+impl Slot {
+    pub fn take(handlers: &Handlers, caller: &Caller) -> Result<Self> {
+        let permit = handlers.budgets.streams.take(&caller.name, 1)?;
+        METRICS.streams.inc();
+        Ok(Self { _permit: permit })
+    }
 }
 
-impl Stream {
-    async fn next(&mut self) -> Result<Box<LoadBalancer>> {
+/// Fails the call if the first state cannot be read.
+pub async fn open(
+    handlers: &Handlers,
+    (mut call, request): (Call<'_>, Watch),
+) -> Result<Updates<v1::WatchEndpointResponse>> {
+    let session = call.open_for(Verb::Watch, &request.target).await?;
+    let slot = Slot::take(handlers, &call.caller)?;
+    let mut states = Box::new(States::new(handlers, call.caller.clone(), &session, request)?);
+    let first = states.update().await?.map(Ok);
+    let rest = futures::stream::unfold(Some((states, slot)), async |open| {
+        let (mut states, slot) = open?;
+        let next = states.next().await;
+        let open = next.is_ok().then_some((states, slot));
+        Some((next, open))
+    });
+    let messages = futures::stream::iter(first).chain(rest);
+    Ok(messages
+        .map(|next| Ok(v1::WatchEndpointResponse { load_balancer: Some((*next?).into()) }))
+        .boxed())
+}
+
+impl States {
+    /// `caller` has been authorized for `session`.
+    pub fn new(
+        handlers: &Handlers,
+        caller: Arc<Caller>,
+        session: &Session,
+        request: Watch,
+    ) -> Result<Self> {
+        let watcher = Watcher::new(session, request)?;
+        Ok(Self {
+            watcher,
+            caller,
+            authenticator: handlers.authenticator.clone(),
+            stop: handlers.stop.clone(),
+            sent: None,
+        })
+    }
+
+    pub async fn next(&mut self) -> Result<Box<LoadBalancer>> {
         loop {
             tokio::select! {
                 () = self.watcher.changed() => {}
@@ -76,7 +96,7 @@ impl Stream {
     }
 
     /// The state, unless it is the one that was sent last.
-    async fn update(&mut self) -> Result<Option<Box<LoadBalancer>>> {
+    pub async fn update(&mut self) -> Result<Option<Box<LoadBalancer>>> {
         self.caller = self.authenticator.again(&self.caller).await?;
         self.caller.require(Verb::Watch, &self.watcher.target().owner.namespace).await?;
         let mut balancer = Box::new(self.watcher.look().await?);
@@ -84,16 +104,16 @@ impl Stream {
             .await?;
         // The version also moves with repeated Events and with other objects, which is no change.
         let version = std::mem::take(&mut balancer.version);
-        let mut hasher = DefaultHasher::new();
-        (&balancer, version.incarnation.map(|_| (version.service, version.routes)))
-            .hash(&mut hasher);
+        let next = hash(&(
+            &balancer,
+            version.incarnation.map(|_| (version.service, version.tls_routes, version.http_routes)),
+        ));
         balancer.version = version;
-        let hash = Some(hasher.finish());
-        Ok((std::mem::replace(&mut self.sent, hash) != hash).then_some(balancer))
+        Ok((self.sent.replace(next) != Some(next)).then_some(balancer))
     }
 }
 
-impl Drop for Stream {
+impl Drop for Slot {
     fn drop(&mut self) {
         METRICS.streams.dec();
     }

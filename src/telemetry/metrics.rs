@@ -78,7 +78,7 @@ impl Metrics {
             "From a Service's creation to its first ingress",
             self.time_to_address.clone(),
         );
-        registry.register("streams", "Open WatchEndpoint streams", self.streams.clone());
+        registry.register("streams", "Load balancers that streams follow", self.streams.clone());
         registry.register(
             "cached_clusters",
             "Sets of infra credentials that have a client",

@@ -27,7 +27,7 @@ pub enum BackendScope {
     Workers,
     /// No worker is fit, so the control plane's VMs count too.
     WholeCluster,
-    /// With Local policy: the VMs that have such pods of the Service.
+    /// With Local policy: the VMs that host the Service's ready and terminating pods.
     Hosts { ready: Vec<String>, terminating: Vec<String> },
 }
 
@@ -47,21 +47,29 @@ impl Backends {
         };
         let counts = |is_worker: bool| is_worker || scope == BackendScope::WholeCluster;
         let joined = nodes.iter().filter(|node| counts(node.facts.is_worker));
-        let joined = joined.map(|node| (vms.of(&node.name, &node.facts.provider_id), rank(node)));
+        let joined =
+            joined.map(|node| (vms.of(&node.meta.name, &node.facts.provider_id), rank(node)));
         // A VM that is still booting has no Node, and its pod is ready all the same.
         let made = machines.iter().filter(|machine| counts(machine.facts.is_worker));
         let made = made.map(|machine| (machine.meta.name.as_str(), Fitness::NotReady));
-        Self { last_resort: behind_the_best(joined.chain(made)), scope }
+        Self { last_resort: less_fit_vms(joined.chain(made)), scope }
     }
 
-    /// With Local policy only the Node of a pod does.
+    /// With Local policy only a Node that hosts one of the pods accepts traffic. Endpoints that name
+    /// no Node are taken to be on all.
     pub fn of_hosts<'a>(
         slices: &'a [Arc<Slice>],
         nodes: &[Arc<Node>],
         machines: &[Arc<Machine>],
     ) -> Self {
+        if slices.iter().any(|slice| slice.hosts.has_nodeless)
+            && slices.iter().all(|slice| slice.hosts.ready.is_empty())
+        {
+            return Self::of_cluster(nodes, machines);
+        }
         let vms = Vms::new(machines);
-        let nodes: BTreeMap<_, _> = nodes.iter().map(|node| (&node.name, &node.facts)).collect();
+        let nodes: BTreeMap<_, _> =
+            nodes.iter().map(|node| (&node.meta.name, &node.facts)).collect();
         let host = |name: &'a String| match nodes.get(name) {
             Some(facts) => (vms.of(name, &facts.provider_id), facts.fitness),
             None => (vms.of(name, ""), Fitness::Fit),
@@ -72,7 +80,7 @@ impl Backends {
             ready: listed(ready().map(|(vm, _)| vm)),
             terminating: listed(terminating.map(|(vm, _)| vm)),
         };
-        Self { scope, last_resort: behind_the_best(ready()) }
+        Self { scope, last_resort: less_fit_vms(ready()) }
     }
 
     pub fn needs_slices(&self) -> bool {
@@ -80,14 +88,14 @@ impl Backends {
     }
 }
 
-/// Under Cluster policy the control plane is spared like a Node that is excluded.
+/// Under Cluster policy a control plane Node ranks no better than an excluded one.
 fn rank(node: &Node) -> Fitness {
     let facts = &node.facts;
     if facts.is_worker { facts.fitness } else { facts.fitness.max(Fitness::Excluded) }
 }
 
-/// The VMs that are less fit than another. One that is given twice counts at its best.
-fn behind_the_best<'a>(vms: impl Iterator<Item = (&'a str, Fitness)>) -> Vec<String> {
+/// The VMs that rank below the fittest. A VM that appears twice gets its better rank.
+fn less_fit_vms<'a>(vms: impl Iterator<Item = (&'a str, Fitness)>) -> Vec<String> {
     let mut ranks = BTreeMap::new();
     for (vm, fitness) in vms {
         let rank = ranks.entry(vm).or_insert(fitness);
@@ -108,7 +116,7 @@ mod tests {
 
     use super::*;
 
-    /// The name says what it is.
+    /// Derives the Node's role and readiness from its name.
     fn node(name: &str) -> Arc<Node> {
         let ready = if name.contains("down") { "Unknown" } else { "True" };
         let label = match name.split('-').next() {

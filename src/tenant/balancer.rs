@@ -1,274 +1,179 @@
-//! Decides what is due for one Service in a tenant.
+//! The decisions about one Service in a tenant: which action to take, and what to request.
 
-mod address;
-mod status;
+pub mod status;
 
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{
     Rules,
     backends::{self, Backends},
     contest::Contest,
-    held_back,
-    mapping::{self, Tenant, infra_name},
+    mapping::{self, Tenant},
     objects::{Service, UPSTREAM_FINALIZER},
-    privacy,
 };
 use crate::{
-    api::{status::CallError, v1},
+    api::status::CallError,
     capi::FINALIZER,
-    model::{self, AddressKind},
-    reconcile::{Action, Memory, Next, Outcome, Replies, Step, hash, retry_after},
+    k8s::Condition,
+    model::{Reason, text::quote},
+    reconcile::Reporter,
     report::{Event, Report, ReportReason},
 };
 
-const CONDITION: &str = "infralb.io/LoadBalancerAvailable";
+pub const CONDITION: &str = "infralb.io/LoadBalancerAvailable";
 /// How long a Service stays on its selector after the infra cluster has refused its EndpointSlices.
 const SLICE_RETRY: Duration = Duration::from_mins(5);
 
-/// What is known around a Service.
-pub struct TenantFacts<'a> {
+/// The inputs to the decisions about a Service, other than the Service itself.
+pub struct Facts<'a> {
     pub tenant: &'a Tenant,
     pub rules: &'a Rules,
-    pub infra_id: String,
     pub backends: Backends,
     pub lacks_workers: bool,
     /// Whether it is within `--max-services`.
     pub is_admitted: bool,
+    /// See [`super::held_back::refusal`]. `None` if the load balancer already has an address.
+    pub held_back: Option<String>,
     pub outage_grace: Duration,
+    pub now: Instant,
 }
 
-/// What the controller remembers of a Service.
+/// What the controller remembers of a Service. None of it has to survive a restart.
 #[derive(Clone, Debug, Default)]
-pub struct State {
-    /// The ingress host that the tenant has been given. It is never read from the tenant's status,
-    /// where a tenant could name any address.
-    pub address: Option<String>,
-    /// A hash of what the tenant asked of its address when that was last granted.
-    asked: Option<u64>,
-    /// Since when the address has been free to move.
-    moving: Option<Instant>,
+pub struct Memory {
+    pub reporter: Reporter,
     held_back: Option<u64>,
     contest: Option<Contest>,
-    unbacked_since: Option<Instant>,
-    /// Whether the server could read the load balancer's EndpointSlices. The first release does not say.
-    sees_slices: bool,
-    /// When the infra cluster last refused EndpointSlices that a selector can stand in for.
+    no_backends_since: Option<Instant>,
+    /// When the infra cluster last rejected EndpointSlices that a selector can replace.
     slices_refused: Option<Instant>,
-    /// For the session: the reason of the last report.
+    /// For the metrics: the reason of the last report.
     pub reason: String,
-    /// For the session: the infra cluster's ID from the last reply.
-    pub infra_id: Option<String>,
-    /// For the session: Events for the operator, on the KubevirtCluster.
+    /// Events for the operator, on the KubevirtCluster.
     pub escalations: Vec<Event>,
 }
 
-impl State {
-    /// For a load balancer that was there before the session.
-    pub fn of(balancer: &v1::LoadBalancer) -> Self {
-        let published = balancer.published_address.as_ref().and_then(v1::Address::to_model);
-        let address = published
-            .map(|address| address.endpoint.host)
-            .or_else(|| mapping::ingress_hosts(balancer).next());
-        Self { address, sees_slices: balancer.backends.is_some(), ..Self::default() }
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Due {
+    Serve,
+    /// No longer served, but still of type LoadBalancer: a changed flag or option must not delete it.
+    Keep,
+    Delete,
+    Nothing,
+}
+
+pub fn due(tenant: &Tenant, rules: &Rules, service: &Service) -> Due {
+    let meta = &service.meta;
+    let is_upstreams =
+        meta.has_finalizer(UPSTREAM_FINALIZER) && rules.has_class(service) && !tenant.is_closed;
+    if rules.serves(service) && (!tenant.is_closed || meta.has_finalizer(FINALIZER)) {
+        Due::Serve
+    } else if service.wants_load_balancer() {
+        Due::Keep
+    } else if meta.has_finalizer(FINALIZER) || is_upstreams {
+        Due::Delete
+    } else {
+        Due::Nothing
     }
 }
 
-/// All that one decision is made from.
-pub struct Pass<'a> {
-    pub service: &'a Service,
-    pub around: &'a TenantFacts<'a>,
-    pub replies: &'a Replies,
-    pub memory: &'a mut Memory,
-    pub state: &'a mut State,
+/// Why `service` gets no load balancer.
+pub fn refusal(facts: &Facts, service: &Service) -> Option<Report> {
+    if let Some(why) = mapping::unsupported(facts.tenant, facts.rules, service) {
+        return Some(Report::broken(ReportReason::Unsupported, &why));
+    }
+    if let Some(why) = &facts.held_back {
+        return Some(Report::broken(ReportReason::HeldBack, why));
+    }
+    if facts.tenant.is_closed && !facts.is_admitted {
+        let why = "The platform makes no new load balancers for this cluster. Ask its operator.";
+        return Some(Report::broken(ReportReason::NotServed, why));
+    }
+    let count = facts.rules.max_services;
+    let why = format!(
+        "This cluster has its {count} load balancers. Delete one, or ask the platform's operator for more."
+    );
+    (!facts.is_admitted).then(|| Report::broken(ReportReason::TooManyServices, &why))
 }
 
-/// Whether the load balancer of `service` is to be made and kept up to date.
-pub fn is_served(tenant: &Tenant, rules: &Rules, service: &Service) -> bool {
-    rules.serves(service) && !tenant.only_retires
+/// Whether a plain selector would work too, at the cost of sending traffic to unfit VMs.
+fn slices_are_optional(facts: &Facts, service: &Service) -> bool {
+    facts.backends.needs_slices() && facts.tenant.interface.is_none() && !mapping::is_local(service)
 }
 
-impl Pass<'_> {
-    pub fn decide(mut self) -> Step<Outcome> {
-        let TenantFacts { tenant, rules, .. } = self.around;
-        let meta = &self.service.meta;
-        let is_upstreams = meta.has_finalizer(UPSTREAM_FINALIZER)
-            && rules.has_class(self.service)
-            && !tenant.only_retires;
-        let step = if is_served(tenant, rules, self.service) {
-            self.serve()
-        } else if self.service.wants_load_balancer() {
-            // Changed flags or options are no reason to delete what a tenant still uses.
-            Ok(Next::OnChange.into())
-        } else if meta.has_finalizer(FINALIZER) || is_upstreams {
-            self.retire()
-        } else {
-            Ok(Next::Forget.into())
-        };
-        // They name the infra Service, so the tenant does not get them.
-        for event in std::mem::take(&mut self.memory.written) {
-            if event.is_warning {
-                self.escalate(event);
-            }
-        }
-        match step.map_err(|action| *action) {
-            Err(Action::Fail(error)) if self.falls_back(&error) => {
-                if self.state.slices_refused.replace(self.memory.now).is_none() {
-                    let message =
-                        format!("Traffic still goes to every worker VM, fit or not: {error}");
-                    self.escalate(Event::of_error(&error).with_message(&message));
-                }
-                Ok(Next::After(Duration::ZERO).into())
-            }
-            // The load balancer is gone, and the policy does not let it ask for its address again.
-            Err(Action::Fail(error))
-                if error.is(model::Reason::PolicyDenied)
-                    && error.fields == ["published_address"]
-                    && self.state.address.is_some() =>
-            {
-                self.state.address = None;
-                Ok(Next::After(Duration::ZERO).into())
-            }
-            Err(Action::Fail(error)) => {
-                let asked = self.asked();
-                if error.is(model::Reason::WouldDisrupt)
-                    && *self.state.asked.get_or_insert(asked) != asked
-                    && self.state.address.is_some()
-                {
-                    // The tenant itself has asked for this since, so its address may move.
-                    self.state.address = None;
-                    self.state.moving = Some(self.memory.now);
-                    return Ok(Next::After(Duration::ZERO).into());
-                }
-                Ok(self
-                    .show(&privacy::of_error(&error), None, Some(&error.message))
-                    .after_error(&error))
-            }
-            step => step.map_err(Box::new),
-        }
-    }
-
-    /// Whether a plain selector would do, though it could not spare the VMs that are unfit.
-    fn slices_are_optional(&self) -> bool {
-        self.around.backends.needs_slices()
-            && self.around.tenant.interface.is_none()
-            && !mapping::is_local(self.service)
-    }
-
+impl Memory {
     /// The backends to ask for.
-    fn backends(&self) -> &Backends {
-        let is_refused =
-            self.state.slices_refused.is_some_and(|at| self.memory.now < at + SLICE_RETRY);
-        if self.slices_are_optional() && (is_refused || !self.state.sees_slices) {
+    pub fn backends<'a>(&self, facts: &'a Facts, service: &Service) -> &'a Backends {
+        let is_refused = self.slices_refused.is_some_and(|at| facts.now < at + SLICE_RETRY);
+        if is_refused && slices_are_optional(facts, service) {
             &backends::SELECTOR
         } else {
-            &self.around.backends
+            &facts.backends
         }
     }
 
-    /// Whether the selector is to be tried after `error`.
-    fn falls_back(&self, error: &CallError) -> bool {
-        use model::Reason::{InfraForbidden, InfraRejected, QuotaExceeded, WouldDisrupt};
-        self.slices_are_optional()
-            && self.backends().needs_slices()
+    /// Whether the selector is to be tried after `error`. If so, `backends` gives it from now on.
+    pub fn fall_back(&mut self, facts: &Facts, service: &Service, error: &CallError) -> bool {
+        use Reason::{InfraForbidden, InfraRejected, QuotaExceeded, WouldDisrupt};
+        let falls_back = slices_are_optional(facts, service)
+            && self.backends(facts, service).needs_slices()
             && [InfraForbidden, InfraRejected, QuotaExceeded, WouldDisrupt]
                 .into_iter()
-                .any(|reason| error.is(reason))
+                .any(|reason| error.is(reason));
+        if falls_back && self.slices_refused.replace(facts.now).is_none() {
+            let message = format!("Traffic still goes to every worker VM, fit or not: {error}");
+            self.escalate(service, Event::of_error(error).with_message(&message));
+        }
+        falls_back
     }
 
-    fn asked(&self) -> u64 {
-        let Service { meta, spec, .. } = self.service;
-        let annotations: Vec<_> =
-            meta.annotations.iter().filter(|(key, _)| self.around.rules.passes(key)).collect();
-        let protocol = spec.ports.first().map(|port| port.protocol);
-        hash(&(annotations, &spec.load_balancer_ip, &spec.ip_families, protocol))
+    /// Queues `event` for the KubevirtCluster, where the operator sees it.
+    pub fn escalate(&mut self, service: &Service, event: Event) {
+        let name = quote(&service.meta.key().to_string());
+        let message = format!("The tenant's Service {name}: {}", event.message);
+        self.escalations.push(event.with_message(&message));
     }
+}
 
-    fn serve(&mut self) -> Step<Outcome> {
-        let Pass { service, around, replies, .. } = *self;
-        if let Some(why) = mapping::unsupported(around.rules, service) {
-            return Ok(self.show(&Report::broken(ReportReason::Unsupported, &why), None, None));
-        }
-        if !around.is_admitted {
-            let count = around.rules.max_services;
-            let why = format!(
-                "This cluster has its {count} load balancers. Delete one, or ask the platform's operator for more."
-            );
-            return Ok(self.show(&Report::broken(ReportReason::TooManyServices, &why), None, None));
-        }
-        // If upstream's comes back, it is that of a load balancer in the tenant, such as k3s's.
-        if !service.meta.has_finalizer(FINALIZER) {
-            let finalizers = service.meta.finalizers_with(Some(FINALIZER), &[UPSTREAM_FINALIZER]);
-            return Action::Patch(json!({"metadata": {"finalizers": finalizers}})).first();
-        }
-        let mut request = around.tenant.ensure(around.rules, service, self.backends());
-        request.infra_id.clone_from(&around.infra_id);
-        request.create_token = replies.create_token().unwrap_or_default().into();
-        request.published_address =
-            self.state.address.clone().zip(service.spec.ports.first()).map(|(host, port)| {
-                v1::Address {
-                    kind: AddressKind::Ingress.into(),
-                    endpoint: Some(v1::Endpoint { host, port: port.port }),
-                }
-            });
-        let (reply, balancer) = replies.ensure(|| request)?;
-        self.state.asked = Some(self.asked());
-        self.state.infra_id =
-            Some(balancer.infra_id.clone()).filter(|id| !id.is_empty() && *id != around.infra_id);
+pub fn add_finalizer(service: &Service) -> Option<Value> {
+    // Removes upstream's finalizer only once. If it returns, a load balancer in the tenant, such as
+    // k3s's, has added it.
+    let finalizers = service.meta.finalizers_with(Some(FINALIZER), &[UPSTREAM_FINALIZER]);
+    (!service.meta.has_finalizer(FINALIZER))
+        .then(|| json!({"metadata": {"finalizers": finalizers}}))
+}
 
-        let had_slices = self.backends().needs_slices();
-        self.state.sees_slices = balancer.backends.is_some();
-        let gains_slices = self.backends().needs_slices() && !had_slices;
+pub fn remove_finalizers(service: &Service) -> Value {
+    json!({"metadata": {"finalizers": service.meta.finalizers_with(None, &[FINALIZER, UPSTREAM_FINALIZER])}})
+}
 
-        let mut outcome = match self.follow_address(reply, &balancer) {
-            Err(outcome) => outcome,
-            Ok(delay) => self.show_balancer(balancer).within(delay),
-        };
-        let held_back = held_back::message(around.rules, service, &reply.unmanaged_fields);
-        if std::mem::replace(&mut self.state.held_back, held_back.as_ref().map(hash))
-            != self.state.held_back
-        {
-            outcome
-                .events
-                .extend(held_back.map(|words| Event::warning(ReportReason::HeldBack, &words)));
-        }
-        Ok(outcome
-            .within(retry_after(reply.retry_after))
-            .within(gains_slices.then_some(Duration::ZERO)))
-    }
+/// cloud-provider-kubevirt's finalizer takes the place of infralb's in one write, so that a deletion
+/// cannot pass both.
+pub fn hand_back_finalizer(service: &Service) -> Value {
+    json!({"metadata": {"finalizers": service.meta.finalizers_with(Some(UPSTREAM_FINALIZER), &[FINALIZER])}})
+}
 
-    fn retire(&mut self) -> Step<Outcome> {
-        let Pass { service, around, replies, .. } = *self;
-        let request = v1::DeleteLoadBalancerRequest {
-            r#ref: Some(around.tenant.target(infra_name(service))),
-            adopt_if: Some(around.tenant.marks(service)),
-            infra_id: around.infra_id.clone(),
-            ..Default::default()
-        };
-        if replies.delete(request)?.outcome() == v1::DeleteOutcome::Deleting {
-            let report = Report::broken(
-                ReportReason::FinalizerPending,
-                "The platform is removing the load balancer.",
-            );
-            return Ok(self.show(&report, None, None));
-        }
-        let status = &service.status;
-        let others: Vec<_> =
-            status.conditions.iter().filter(|condition| condition.kind != CONDITION).collect();
-        let shows_it =
-            others.len() < status.conditions.len() || !status.load_balancer.ingress.is_empty();
-        if shows_it && !service.meta.is_deleting() {
-            return Action::PatchStatus(
-                json!({"status": {"conditions": others, "loadBalancer": {"ingress": null}}}),
-            )
-            .first();
-        }
-        let finalizers = service.meta.finalizers_with(None, &[FINALIZER, UPSTREAM_FINALIZER]);
-        Action::Release(json!({"metadata": {"finalizers": finalizers}}), None).first()
-    }
+fn other_conditions(service: &Service) -> Vec<&Condition> {
+    service.status.conditions.iter().filter(|condition| condition.kind != CONDITION).collect()
+}
+
+/// Keeps the ingress.
+pub fn drop_condition(service: &Service) -> Option<Value> {
+    let others = other_conditions(service);
+    (others.len() < service.status.conditions.len())
+        .then(|| json!({"status": {"conditions": others}}))
+}
+
+/// For a Service that stays, without its load balancer.
+pub fn clear_status(service @ Service { meta, status, .. }: &Service) -> Option<Value> {
+    let others = other_conditions(service);
+    let shows_it =
+        others.len() < status.conditions.len() || !status.load_balancer.ingress.is_empty();
+    (shows_it && !meta.is_deleting())
+        .then(|| json!({"status": {"conditions": others, "loadBalancer": {"ingress": null}}}))
 }
 
 #[cfg(test)]

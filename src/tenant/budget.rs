@@ -1,4 +1,4 @@
-//! What one tenant may cost the controller and the management cluster.
+//! Limits on one tenant's use of the controller's memory and the management cluster's Events.
 
 use std::time::Duration;
 

@@ -7,83 +7,70 @@ use tokio::time::Instant;
 use crate::{
     model::text::quote,
     report::{Report, ReportReason},
+    streak::{FIRST_BACKOFF, Streak},
 };
 
-/// How often the same ingress is written before each further write waits.
-const REPEATS: u32 = 3;
-const FIRST_BACKOFF: Duration = Duration::from_secs(5);
-const LONGEST_BACKOFF: Duration = Duration::from_mins(10);
-/// A write that lasts this long beyond its back-off starts the count again.
-const WINDOW: Duration = Duration::from_mins(1);
-
-/// The writes of one ingress in a row.
+/// Consecutive writes of the same `status.loadBalancer.ingress`.
 #[derive(Clone, Debug)]
 pub struct Contest {
-    /// A hash of it.
+    /// A hash of the ingress.
     ingress: u64,
-    writes: u32,
-    last: Instant,
+    streak: Streak,
     /// Set once a write has had to wait.
     report: Option<Box<Report>>,
     /// Whether the status has had `report` since the last write of the ingress.
-    is_told: bool,
+    is_reported: bool,
 }
 
 /// What to do about the status.
 #[derive(Debug, PartialEq)]
 pub enum StatusWrite {
-    /// There is no fight.
+    /// No other controller is overwriting the ingress, so write the status normally.
     Free,
-    /// Show the report in place of the usual one, and look again after the delay.
+    /// Show this report instead of the normal one, and requeue after the delay.
     Contested { report: Report, writes_ingress: bool, delay: Duration },
     /// Write nothing for this long, since the other writer may wipe conditions too.
     Wait(Duration),
 }
 
 /// `is_shown` says whether the status has `ingress`. `writer` is who wrote what it has instead.
-pub fn judge(
+pub fn detect_conflict(
     slot: &mut Option<Contest>,
     ingress: u64,
     is_shown: bool,
     writer: Option<&str>,
     now: Instant,
 ) -> StatusWrite {
-    slot.take_if(|contest| contest.ingress != ingress || now > contest.due() + WINDOW);
+    slot.take_if(|contest| contest.ingress != ingress || contest.streak.left(now).is_none());
     if is_shown {
         let Some(contest) = slot else { return StatusWrite::Free };
-        return match (&contest.report, (contest.last + FIRST_BACKOFF).checked_duration_since(now)) {
+        return match (
+            &contest.report,
+            (contest.streak.last + FIRST_BACKOFF).checked_duration_since(now),
+        ) {
             (Some(_), Some(left)) => StatusWrite::Wait(left),
             _ => StatusWrite::Free,
         };
     }
-    let contest =
-        slot.get_or_insert(Contest { ingress, writes: 0, last: now, report: None, is_told: false });
-    if contest.due() <= now {
-        contest.writes += 1;
-        contest.last = now;
-        contest.is_told = false;
+    let contest = slot.get_or_insert(Contest {
+        ingress,
+        streak: Streak::new(now),
+        report: None,
+        is_reported: false,
+    });
+    if contest.streak.due() <= now {
+        contest.streak.wrote(now);
+        contest.is_reported = false;
         let Some(report) = contest.report.as_deref().cloned() else { return StatusWrite::Free };
         return StatusWrite::Contested { report, writes_ingress: true, delay: FIRST_BACKOFF };
     }
-    let delay = contest.due() - now;
-    if std::mem::replace(&mut contest.is_told, true) {
+    let delay = contest.streak.due() - now;
+    if std::mem::replace(&mut contest.is_reported, true) {
         return StatusWrite::Wait(delay);
     }
     let report = report(writer);
     contest.report = Some(Box::new(report.clone()));
     StatusWrite::Contested { report, writes_ingress: false, delay }
-}
-
-impl Contest {
-    /// When the ingress may be written next.
-    fn due(&self) -> Instant {
-        match self.writes.checked_sub(REPEATS) {
-            Some(beyond) => {
-                self.last + (FIRST_BACKOFF * (1 << beyond.min(10))).min(LONGEST_BACKOFF)
-            }
-            None => self.last,
-        }
-    }
 }
 
 fn report(writer: Option<&str>) -> Report {
@@ -105,17 +92,17 @@ mod tests {
         let at = |second| start + Duration::from_secs(second);
         let mut slot = None;
         let written = (0..100).filter(|&second| {
-            let verdict = judge(&mut slot, 1, false, Some("k3s"), at(second));
+            let verdict = detect_conflict(&mut slot, 1, false, Some("k3s"), at(second));
             matches!(
                 verdict,
                 StatusWrite::Free | StatusWrite::Contested { writes_ingress: true, .. }
             )
         });
         assert_eq!(written.collect::<Vec<_>>(), [0, 1, 2, 7, 17, 37, 77]);
-        assert_eq!(judge(&mut slot.clone(), 2, false, None, at(100)), StatusWrite::Free);
+        assert_eq!(detect_conflict(&mut slot.clone(), 2, false, None, at(100)), StatusWrite::Free);
 
-        judge(&mut slot, 1, false, None, at(157));
-        assert!(matches!(judge(&mut slot, 1, true, None, at(158)), StatusWrite::Wait(_)));
-        assert_eq!(judge(&mut slot, 1, true, None, at(163)), StatusWrite::Free);
+        detect_conflict(&mut slot, 1, false, None, at(157));
+        assert!(matches!(detect_conflict(&mut slot, 1, true, None, at(158)), StatusWrite::Wait(_)));
+        assert_eq!(detect_conflict(&mut slot, 1, true, None, at(163)), StatusWrite::Free);
     }
 }

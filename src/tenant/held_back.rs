@@ -1,28 +1,38 @@
-//! Tells a tenant what its Service asks for that does not cross to the infra cluster.
+//! Tells a tenant which fields and annotations of its Service are not copied to the infra cluster.
 
 use super::{
     Rules,
-    objects::{SOURCE_RANGES, Service},
+    objects::{HOSTNAMES, SOURCE_RANGES, Service},
+    web::GATEWAY_PORTS,
 };
-use crate::model::text::some_of;
+use crate::model::{
+    annotations::{KUBE_VIP_ADDRESSES, is_for_load_balancers, may_restrict},
+    text::some_of,
+};
 
-/// Parts of the keys, in lower case, that load balancer implementations read. Every other annotation
-/// is some other tool's, and nothing is lost with it.
-#[rustfmt::skip]
-const LOAD_BALANCER_WORDS: &[&str] = &[
-    "loadbalancer", "load-balancer", "load_balancer", "lb.", "lb-", "-lb", "ipam", "kube-vip",
-    "service.beta.kubernetes.io/", "service.alpha.kubernetes.io/", "service.cilium.io/",
-    "networking.gke.io/", "cloud.google.com/", "oci.oraclecloud.com/", "/elb.",
-];
+/// The annotations that the controller acts on itself.
+const INTERPRETED: [&str; 3] = [SOURCE_RANGES, HOSTNAMES, GATEWAY_PORTS];
 
-/// What an implementation notes on a Service, as opposed to what a user asks of it.
-const NOTES: [&str; 2] = ["/ip-allocated-from-pool", "/vipHost"];
+fn is_held_back(rules: &Rules, key: &str) -> bool {
+    !INTERPRETED.contains(&key) && !rules.passes(key)
+}
 
-fn is_for_load_balancers(key: &str) -> bool {
-    let lower = key.to_ascii_lowercase();
-    LOAD_BALANCER_WORDS.iter().any(|word| lower.contains(word))
-        && !NOTES.iter().any(|note| key.ends_with(note))
-        && !lower.starts_with("external-dns.")
+/// Why `service` gets no new load balancer. Without the fields that are not copied, it could get
+/// another address than it asks for, or be reachable by more clients.
+pub fn refusal(rules: &Rules, service: &Service) -> Option<String> {
+    let annotations = service.meta.annotations.iter().map(|(key, value)| (key, value.as_str()));
+    let keys = annotations.chain(service.long_annotations.iter().map(|key| (key, "long")));
+    let keys = keys.filter(|(key, value)| is_held_back(rules, key) && may_restrict(key, value));
+    let mut asked: Vec<_> = keys.map(|(key, _)| format!("the annotation {key}")).collect();
+    if !service.spec.load_balancer_ip.is_empty() && !rules.pass_load_balancer_ip {
+        asked.push("loadBalancerIP".into());
+    }
+    (!asked.is_empty()).then(|| {
+        format!(
+            "No load balancer is made, because this platform does not pass on {}, which can choose its address or who reaches it. Remove that, or ask the platform's operator to allow it.",
+            some_of(&asked)
+        )
+    })
 }
 
 /// `unmanaged` are the paths of what the infra Service has although infralb did not set it. After a
@@ -32,18 +42,20 @@ pub fn message(rules: &Rules, service: &Service, unmanaged: &[String]) -> Option
     let is_in_force = |path: &str| unmanaged.iter().any(|held| held == path);
     let keys = service.meta.annotations.keys().chain(&service.long_annotations);
     let (kept_keys, dropped_keys): (Vec<_>, Vec<_>) = keys
-        .filter(|key| *key != SOURCE_RANGES && !rules.passes(key) && is_for_load_balancers(key))
+        .filter(|key| is_held_back(rules, key) && is_for_load_balancers(key))
         .partition(|key| is_in_force(&format!("metadata.annotations[{key}]")));
     let [mut kept, mut dropped] = [kept_keys, dropped_keys].map(|keys| {
         Vec::from_iter((!keys.is_empty()).then(|| format!("the annotations {}", some_of(&keys))))
     });
-    for (field, is_held_back) in [
+    let is_providers = spec.load_balancer_ip.is_empty()
+        && is_in_force(&format!("metadata.annotations[{KUBE_VIP_ADDRESSES}]"));
+    for (field, is_dropped) in [
         ("loadBalancerIP", !spec.load_balancer_ip.is_empty() && !rules.pass_load_balancer_ip),
         ("externalIPs", !spec.external_ips.is_empty()),
     ] {
-        if is_in_force(&format!("spec.{field}")) {
+        if is_in_force(&format!("spec.{field}")) && !(is_providers && field == "loadBalancerIP") {
             kept.push(field.into());
-        } else if is_held_back {
+        } else if is_dropped {
             dropped.push(field.into());
         }
     }
@@ -61,40 +73,4 @@ pub fn message(rules: &Rules, service: &Service, unmanaged: &[String]) -> Option
     (!sentences.is_empty()).then(|| {
         format!("{} Ask the platform's operator if you need a change.", sentences.join(" "))
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_annotations_for_load_balancers_are_worth_a_warning() {
-        for key in [
-            "metallb.io/address-pool",
-            "metallb.universe.tf/allow-shared-ip",
-            "lbipam.cilium.io/ips",
-            "io.cilium/lb-ipam-ips",
-            "kube-vip.io/loadbalancerIPs",
-            "service.beta.kubernetes.io/azure-pip-name",
-            "load-balancer.hetzner.cloud/location",
-            "loadbalancer.openstack.org/proxy-protocol",
-            "purelb.io/service-group",
-            "infralb.io/port",
-        ] {
-            assert!(is_for_load_balancers(key), "{key}");
-        }
-        for key in [
-            "field.cattle.io/publicEndpoints",
-            "objectset.rio.cattle.io/applied",
-            "argocd.argoproj.io/tracking-id",
-            "external-dns.alpha.kubernetes.io/hostname",
-            "kubectl.kubernetes.io/last-applied-configuration",
-            "meta.helm.sh/release-name",
-            "prometheus.io/scrape",
-            "service.kubernetes.io/topology-mode",
-            "metallb.io/ip-allocated-from-pool",
-        ] {
-            assert!(!is_for_load_balancers(key), "{key}");
-        }
-    }
 }

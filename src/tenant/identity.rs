@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use k8s_openapi::jiff::Timestamp;
 
 use super::{
-    objects::{Machine, Node},
+    objects::{Machine, Node, UNINITIALIZED},
     vms::{PROVIDER_PREFIX, Vms},
 };
 use crate::model::text::{quote, some_of};
@@ -19,7 +19,7 @@ pub struct Mismatch {
     pub node_id: String,
 }
 
-/// The Machines without a node whose Node is there with another ID.
+/// The Machines without a `nodeRef` whose Node exists with another providerID.
 pub fn mismatches(
     machines: &[Arc<Machine>],
     kubevirt_machines: &[Arc<Machine>],
@@ -30,7 +30,7 @@ pub fn mismatches(
         let name = &machine.facts.infrastructure;
         let kubevirt_machine = kubevirt_machines.iter().find(|found| found.meta.name == *name)?;
         let own =
-            || nodes.iter().filter(|node| vms.of(&node.name, &node.facts.provider_id) == name);
+            || nodes.iter().filter(|node| vms.of(&node.meta.name, &node.facts.provider_id) == name);
         if own().any(|node| node.facts.provider_id == expected_id(kubevirt_machine)) {
             return None;
         }
@@ -38,7 +38,7 @@ pub fn mismatches(
         Some(Mismatch {
             machine: machine.clone(),
             kubevirt_machine: kubevirt_machine.clone(),
-            node: node.name.clone(),
+            node: node.meta.name.clone(),
             node_id: node.facts.provider_id.clone(),
         })
     };
@@ -49,7 +49,8 @@ pub fn mismatches(
         .collect()
 }
 
-fn expected_id(machine: &Machine) -> String {
+/// The providerID by which Cluster API finds the Node of a KubevirtMachine.
+pub fn expected_id(machine: &Machine) -> String {
     if machine.facts.provider_id.is_empty() {
         format!("{PROVIDER_PREFIX}{}", machine.meta.name)
     } else {
@@ -58,7 +59,7 @@ fn expected_id(machine: &Machine) -> String {
 }
 
 impl Mismatch {
-    /// The tenant chose the ID, so it must look like one, and be no other machine's.
+    /// The tenant controls the ID, so it must be well-formed and belong to no other machine.
     pub fn is_repairable(&self, kubevirt_machines: &[Arc<Machine>]) -> bool {
         let id = &self.node_id;
         id.len() <= MAX_PROVIDER_ID
@@ -90,9 +91,11 @@ impl Mismatch {
     }
 }
 
-/// The message about Nodes that have waited too long, and when the next one will have.
+/// The message about Nodes that are still uninitialized after `grace`, and the time until the next
+/// Node's grace period ends. `is_ours` says whether infralb is to initialize them.
 pub fn uninitialized(
     nodes: &[Arc<Node>],
+    is_ours: bool,
     grace: Duration,
     now: Timestamp,
 ) -> (Option<String>, Option<Duration>) {
@@ -104,11 +107,16 @@ pub fn uninitialized(
     let stuck: Vec<_> = nodes
         .iter()
         .filter(|node| left(node) == Some(Duration::ZERO))
-        .map(|node| quote(&node.name))
+        .map(|node| quote(&node.meta.name))
         .collect();
+    let remedy = if is_ours {
+        "Its Events and `infralb status` say why."
+    } else {
+        "Set infralb.io/tenant-nodes: \"true\" on the KubevirtCluster, or remove cloud-provider=external from the kubelet's arguments."
+    };
     let message = (!stuck.is_empty()).then(|| {
         format!(
-            "The Node {} still has the taint node.cloudprovider.kubernetes.io/uninitialized, so no pod runs on it. Run cloud-provider-kubevirt's node controller, or remove cloud-provider=external from the kubelet's arguments.",
+            "The Node {} still has the taint {UNINITIALIZED}, so no pod runs on it. {remedy}",
             some_of(&stuck)
         )
     });
@@ -123,15 +131,24 @@ mod tests {
 
     #[test]
     fn a_tainted_node_is_reported_only_once_it_has_had_time() {
-        let taint = json!({"key": "node.cloudprovider.kubernetes.io/uninitialized"});
+        let taint = json!({"key": UNINITIALIZED, "effect": "NoSchedule"});
         let node = json!({"metadata": {"name": "vm-1", "creationTimestamp": "2026-01-01T00:00:00Z"}, "spec": {"taints": [taint]}});
         let nodes = [serde_json::from_value(node).unwrap()];
         assert_eq!(
-            uninitialized(&nodes, Duration::from_mins(2), "2026-01-01T00:01:30Z".parse().unwrap()),
+            uninitialized(
+                &nodes,
+                false,
+                Duration::from_mins(2),
+                "2026-01-01T00:01:30Z".parse().unwrap()
+            ),
             (None, Some(Duration::from_secs(30)))
         );
-        let (message, next) =
-            uninitialized(&nodes, Duration::from_mins(2), "2026-01-01T00:02:00Z".parse().unwrap());
+        let (message, next) = uninitialized(
+            &nodes,
+            false,
+            Duration::from_mins(2),
+            "2026-01-01T00:02:00Z".parse().unwrap(),
+        );
         assert!(message.unwrap().contains("vm-1") && next.is_none());
     }
 }

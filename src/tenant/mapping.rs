@@ -1,18 +1,24 @@
 //! A tenant's Service → the request, and the reply → its ingress.
 
+use serde_json::json;
+
 use super::{
     Rules,
     backends::{BackendScope, Backends},
     objects::{Ingress, MAX_ANNOTATION, PortStatus, SOURCE_RANGES, Service},
+    web,
 };
 use crate::{
     api::{Wire, v1},
     capi::{
-        CLUSTER_NAME, InfraCluster, ROLE, TENANT_OWNER, TenantPlacement, options::BACKEND_INTERFACE,
+        CLUSTER_NAME, InfraCluster, ROLE, TenantPlacement,
+        options::{BACKEND_INTERFACE, RECLAIM, is_on, tenant_gateway},
+        tenants,
     },
     model::{
-        AddressKind, DEFAULT_AFFINITY_SECONDS, IpFamily, IpFamilyPolicy, Labels, MACHINE_NAMESPACE,
-        Protocol, ServiceType, TrafficPolicy, labels, same_host, text::quote,
+        AddressKind, DEFAULT_AFFINITY_SECONDS, GatewayRef, IpFamilyPolicy, Labels,
+        MACHINE_NAMESPACE, Protocol, ServiceType, TrafficPolicy,
+        annotations::is_for_load_balancers, labels, name::short_hash, same_host, text::quote,
     },
 };
 
@@ -25,10 +31,13 @@ pub struct Tenant {
     pub secret: Option<v1::SecretRef>,
     /// Set where the VMs are reached on a network other than the pods'.
     pub interface: Option<String>,
-    /// Set once the annotation is gone: load balancers still go with their Services, and that is all.
-    pub only_retires: bool,
+    /// The Gateway that its Services may be behind.
+    pub gateway: Option<GatewayRef>,
+    /// Set without `tenant-services`: the load balancers that exist are kept up, and no new one is made.
+    pub is_closed: bool,
     /// Whether another namespace has a Cluster of this name, whose VMs can be beside this one's.
     pub has_namesake: bool,
+    pub reclaim: bool,
 }
 
 /// cloud-provider-kubevirt's name for the infra Service.
@@ -37,7 +46,10 @@ pub fn infra_name(service: &Service) -> String {
 }
 
 /// Why `service` cannot be served.
-pub fn unsupported(rules: &Rules, service: &Service) -> Option<String> {
+pub fn unsupported(tenant: &Tenant, rules: &Rules, service: &Service) -> Option<String> {
+    if let Some(why) = web::unsupported(tenant, service) {
+        return Some(why);
+    }
     if let Some(key) = service.long_annotations.iter().find(|key| rules.passes(key)) {
         return Some(format!(
             "The annotation {} is over {MAX_ANNOTATION} bytes. Shorten it.",
@@ -60,21 +72,19 @@ impl Tenant {
         let meta = &object.meta;
         let interface = meta.annotation(BACKEND_INTERFACE).map(str::trim);
         Self {
-            owner: v1::Owner {
-                kind: TENANT_OWNER.into(),
-                namespace: meta.namespace.clone(),
-                name: meta.name.clone(),
-            },
+            owner: tenants::owner(meta),
             cluster: cluster.to_owned(),
             namespace: placement.namespace.clone(),
             secret: placement.credentials(object),
             interface: interface.filter(|name| !name.is_empty()).map(Into::into),
-            only_retires: false,
+            gateway: tenant_gateway(meta).ok().flatten(),
+            is_closed: false,
             has_namesake: false,
+            reclaim: is_on(meta, RECLAIM),
         }
     }
 
-    /// A read that gives the default namespace and a new create token.
+    /// A read that gives the default namespace.
     pub fn probe(&self) -> v1::GetEndpointRequest {
         v1::GetEndpointRequest {
             r#ref: Some(self.target(self.owner.name.clone())),
@@ -102,18 +112,56 @@ impl Tenant {
         }
     }
 
-    pub fn prune(
-        &self,
-        infra_id: &str,
-        settle_token: Option<String>,
-    ) -> v1::PruneLoadBalancersRequest {
+    pub fn claim(&self, placement: &str) -> v1::ClaimLoadBalancersRequest {
+        v1::ClaimLoadBalancersRequest {
+            owner: Some(self.owner.clone()),
+            namespace: self.namespace.clone(),
+            kubeconfig_secret: self.secret.clone(),
+            placement: placement.into(),
+            reclaim: self.reclaim,
+        }
+    }
+
+    pub fn prune(&self, placement: String) -> v1::PruneLoadBalancersRequest {
         v1::PruneLoadBalancersRequest {
             owner: Some(self.owner.clone()),
             namespace: self.namespace.clone(),
             kubeconfig_secret: self.secret.clone(),
-            infra_id: infra_id.into(),
-            settle_token: settle_token.unwrap_or_default(),
+            placement: Some(placement),
             ..Default::default()
+        }
+    }
+
+    pub fn delete(&self, name: String, owner_placement: String) -> v1::DeleteLoadBalancerRequest {
+        v1::DeleteLoadBalancerRequest {
+            r#ref: Some(self.target(name)),
+            owner_placement: Some(owner_placement),
+            ..Default::default()
+        }
+    }
+
+    /// Gives the load balancer `name` up, with the selector that cloud-provider-kubevirt would use.
+    /// That program never changes a selector, so a better one for a cluster without workers lasts.
+    pub fn release(
+        &self,
+        name: String,
+        owner_placement: String,
+        has_workers: bool,
+    ) -> v1::DeleteLoadBalancerRequest {
+        v1::DeleteLoadBalancerRequest {
+            keep_service: true,
+            selector: self.selector(has_workers).into(),
+            ..self.delete(name, owner_placement)
+        }
+    }
+
+    pub fn instances(&self) -> v1::WatchInstancesRequest {
+        v1::WatchInstancesRequest {
+            owner: Some(self.owner.clone()),
+            namespace: self.namespace.clone(),
+            kubeconfig_secret: self.secret.clone(),
+            selector: self.selector(false).into(),
+            interface: self.interface.clone().unwrap_or_default(),
         }
     }
 
@@ -137,26 +185,28 @@ impl Tenant {
         v1::EnsureLoadBalancerRequest {
             r#ref: Some(self.target(infra_name(service))),
             spec: Some(v1::LoadBalancerSpec {
-                selector: self.selector(backends).into(),
+                selector: self.selector(backends.scope == BackendScope::Workers).into(),
                 labels: marks.labels.clone(),
-                vm_backends: self.vm_backends(backends),
-                ..translate(rules, service)
+                vm_backends: self
+                    .vm_backends(backends)
+                    .map(|vms| v1::VmBackends { group: group(rules, service), ..vms }),
+                ..web::route(self, service, translate(rules, service))
             }),
             adopt: true,
             adopt_if: Some(marks),
-            only_existing: true,
+            reclaim: self.reclaim,
             backends: true,
             ..Default::default()
         }
     }
 
-    /// It also confines the names of VMs, which the tenant chose, to the tenant's own.
-    fn selector(&self, backends: &Backends) -> Labels {
+    /// The selector also restricts the VM names, which the tenant controls, to the tenant's own VMs.
+    fn selector(&self, only_workers: bool) -> Labels {
         let mut selector = labels([(CLUSTER_NAME, self.cluster.as_str())]);
-        if backends.scope == BackendScope::Workers {
+        if only_workers {
             selector.insert(ROLE.into(), "worker".into());
         }
-        // Only then, because a VM that CAPK did not make lacks this label.
+        // Added only when needed, since a VM that CAPK did not create lacks this label.
         if self.has_namesake {
             selector.insert(MACHINE_NAMESPACE.into(), self.owner.namespace.clone());
         }
@@ -183,7 +233,7 @@ impl Tenant {
     }
 }
 
-/// The fields that cross. Kubernetes' defaults are left out, so that they cause no write.
+/// The fields that are copied to the infra Service. Kubernetes' defaults are omitted, to avoid writes.
 fn translate(rules: &Rules, service: &Service) -> v1::LoadBalancerSpec {
     let spec = &service.spec;
     let ports = spec.ports.iter().map(|port| v1::Port {
@@ -202,6 +252,8 @@ fn translate(rules: &Rules, service: &Service) -> v1::LoadBalancerSpec {
         source_ranges: source_ranges(service),
         external_traffic_policy: spec.external_traffic_policy.map_or(0, Into::into),
         ip_families: spec.ip_families.iter().map(|&family| family.into()).collect(),
+        address_policy: v1::AddressPolicy::Prefer.into(),
+        revision: revision(service),
         client_ip_affinity: spec.session_affinity == "ClientIP",
         ..Default::default()
     };
@@ -221,7 +273,36 @@ fn translate(rules: &Rules, service: &Service) -> v1::LoadBalancerSpec {
     translated
 }
 
-fn source_ranges(service: &Service) -> Vec<String> {
+/// A hash that is equal for Services that select the same pods. Empty unless the Service may share
+/// its address.
+fn group(rules: &Rules, service: &Service) -> String {
+    if may_share(rules, service) && !service.spec.selector.is_empty() {
+        short_hash(json!([service.meta.namespace, service.spec.selector]).to_string())
+    } else {
+        String::new()
+    }
+}
+
+/// Whether the Service has Local policy and a copied annotation that could be an IP sharing key.
+pub fn may_share(rules: &Rules, service: &Service) -> bool {
+    is_local(service)
+        && service
+            .meta
+            .annotations
+            .keys()
+            .any(|key| rules.passes(key) && is_for_load_balancers(key))
+}
+
+/// A hash of the fields that can affect the address, including those that the operator's flags do
+/// not pass on. It is stored on the infra Service.
+fn revision(Service { meta, spec, .. }: &Service) -> String {
+    let annotations: Vec<_> =
+        meta.annotations.iter().filter(|(key, _)| is_for_load_balancers(key)).collect();
+    let protocol = spec.ports.first().map(|port| port.protocol);
+    short_hash(json!([annotations, spec.load_balancer_ip, spec.ip_families, protocol]).to_string())
+}
+
+pub fn source_ranges(service: &Service) -> Vec<String> {
     let mut ranges: Vec<_> =
         service.spec.load_balancer_source_ranges.iter().map(String::as_str).collect();
     if ranges.is_empty() {
@@ -230,26 +311,18 @@ fn source_ranges(service: &Service) -> Vec<String> {
     ranges.into_iter().map(str::trim).filter(|range| !range.is_empty()).map(Into::into).collect()
 }
 
-pub fn ingress_hosts(balancer: &v1::LoadBalancer) -> impl Iterator<Item = String> {
-    let ingresses =
-        balancer.known_addresses().filter(|address| address.kind == AddressKind::Ingress);
-    ingresses.map(|address| address.endpoint.host)
-}
-
-/// What the tenant's status is to show, the preferred address first.
-pub fn ingress(balancer: &v1::LoadBalancer) -> Vec<Ingress> {
+/// What the tenant's status is to show, the preferred address first. It has `shown` now.
+pub fn ingress(balancer: &v1::LoadBalancer, shown: &[Ingress]) -> Vec<Ingress> {
     let mut entries: Vec<Ingress> = Vec::new();
-    for host in ingress_hosts(balancer) {
-        let has_host = |entry: &&v1::Ingress| same_host(&entry.ip, &host) || entry.hostname == host;
-        // A server of the first release gives only the hosts.
-        let entry = match balancer.ingresses.iter().find(has_host) {
-            Some(entry) => whole_entry(entry),
-            None if IpFamily::of(&host).is_some() => Ingress { ip: host, ..Ingress::default() },
-            None => Ingress { hostname: host, ..Ingress::default() },
-        };
-        if !entries.contains(&entry) {
-            entries.push(entry);
-        }
+    for address in balancer.known_addresses().filter(|address| address.kind == AddressKind::Ingress)
+    {
+        let host = &address.endpoint.host;
+        let has_host = |entry: &&v1::Ingress| same_host(&entry.ip, host) || entry.hostname == *host;
+        let entry = balancer.ingresses.iter().find(has_host).map(whole_entry);
+        entries.extend(entry.filter(|entry| !entries.contains(entry)));
+    }
+    if entries.is_empty() && !balancer.gateway_hostnames.is_empty() {
+        return web::ingress(balancer, balancer.ingresses.iter().map(whole_entry).collect(), shown);
     }
     entries
 }
@@ -266,6 +339,11 @@ fn whole_entry(entry: &v1::Ingress) -> Ingress {
         ip_mode: entry.ip_mode.clone(),
         ports: ports.collect(),
     }
+}
+
+pub fn shows_address_of(service: &Service, balancer: &v1::LoadBalancer) -> bool {
+    let shown = &service.status.load_balancer.ingress;
+    shows(shown, &ingress(balancer, shown))
 }
 
 /// Whether writing `wanted` would change nothing. `ipMode` defaults to VIP, and Kubernetes before

@@ -1,5 +1,6 @@
 //! The objects of a tenant, and its machines, reduced to what matters.
 
+mod node;
 mod service;
 
 use std::collections::BTreeSet;
@@ -7,16 +8,16 @@ use std::collections::BTreeSet;
 use serde::Deserialize;
 use serde_json::Value;
 
+pub use self::node::{CAUSE, Cloud, Fitness, Node, NodeAddress, SHUTDOWN, UNINITIALIZED};
 pub use self::service::{
-    Ingress, MAX_ANNOTATION, PortStatus, SOURCE_RANGES, Service, UPSTREAM_FINALIZER,
+    HOSTNAMES, Ingress, MAX_ANNOTATION, PortStatus, SOURCE_RANGES, Service, ServicePort,
+    UPSTREAM_FINALIZER,
 };
 use crate::{
     capi::CLUSTER_NAME,
     k8s::{Key, Kind, Meta, Record, ResourceVersion, null_as_default},
     model::{Labels, SecretRef},
 };
-
-const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 
 pub const MACHINES: [Kind; 2] = [
     Kind::new("cluster.x-k8s.io/v1beta2", "Machine", "machines"),
@@ -41,6 +42,8 @@ pub struct Hosts {
     pub ready: BTreeSet<String>,
     /// Those with a pod that is terminating and still serves.
     pub terminating: BTreeSet<String>,
+    /// Whether a ready endpoint names no Node, as that of a proxy which runs on all of them.
+    pub has_nodeless: bool,
 }
 
 #[derive(Deserialize)]
@@ -54,8 +57,11 @@ impl From<WireSlice> for Slice {
     fn from(WireSlice { metadata, endpoints }: WireSlice) -> Self {
         let mut hosts = Hosts::default();
         for endpoint in &endpoints {
-            let Some(node) = endpoint["nodeName"].as_str() else { continue };
             let conditions = &endpoint["conditions"];
+            let Some(node) = endpoint["nodeName"].as_str() else {
+                hosts.has_nodeless |= conditions["ready"] != false;
+                continue;
+            };
             if conditions["ready"] != false {
                 hosts.ready.insert(node.into());
             } else if conditions["terminating"] == true && conditions["serving"] != false {
@@ -80,32 +86,6 @@ impl Record for Slice {
     }
 }
 
-#[derive(Debug, Deserialize)]
-#[serde(from = "Loose")]
-pub struct Node {
-    pub name: String,
-    version: ResourceVersion,
-    pub facts: NodeFacts,
-}
-
-#[derive(Debug, PartialEq)]
-pub struct NodeFacts {
-    pub provider_id: String,
-    pub is_worker: bool,
-    pub fitness: Fitness,
-    /// When it was made, if it still waits for a cloud controller.
-    pub uninitialized_since: Option<k8s_openapi::jiff::Timestamp>,
-}
-
-/// How fit a Node is for traffic, the best first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Fitness {
-    Fit,
-    /// It works, and load balancers are asked to pass it by.
-    Excluded,
-    NotReady,
-}
-
 /// An object whose few fields of interest are picked out by path.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -125,43 +105,6 @@ fn text(value: &Value) -> String {
 
 fn items(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
-}
-
-impl From<Loose> for Node {
-    fn from(Loose { metadata, spec, status, .. }: Loose) -> Self {
-        let has_taint = |key: &str| items(&spec["taints"]).any(|taint| taint["key"] == key);
-        let is_uninitialized = has_taint("node.cloudprovider.kubernetes.io/uninitialized");
-        let is_down = items(&status["conditions"])
-            .any(|condition| condition["type"] == "Ready" && condition["status"] != "True");
-        // The same signs that Kubernetes' own service controller goes by.
-        let is_excluded = metadata.label(EXCLUDED).is_some_and(|value| value != "false")
-            || has_taint("ToBeDeletedByClusterAutoscaler")
-            || metadata.is_deleting();
-        let fitness = match (is_down, is_excluded) {
-            (true, _) => Fitness::NotReady,
-            (false, true) => Fitness::Excluded,
-            (false, false) => Fitness::Fit,
-        };
-        let facts = NodeFacts {
-            provider_id: text(&spec["providerID"]),
-            is_worker: !["control-plane", "master"].iter().any(|role| {
-                metadata.labels.contains_key(&format!("node-role.kubernetes.io/{role}"))
-            }),
-            fitness,
-            uninitialized_since: if is_uninitialized { metadata.creation_timestamp } else { None },
-        };
-        Self { name: metadata.name, version: metadata.resource_version, facts }
-    }
-}
-
-impl Record for Node {
-    fn key(&self) -> Key {
-        Key::new("", &self.name)
-    }
-
-    fn version(&self) -> ResourceVersion {
-        self.version
-    }
 }
 
 /// A Machine or a KubevirtMachine. Each has only some of these fields.

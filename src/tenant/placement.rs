@@ -9,23 +9,36 @@ use crate::{
     model::SecretRef,
 };
 
-/// Where the workers are, or else the other machines, each place once. An empty namespace is the
-/// default one of the credentials.
+/// The distinct locations of the worker machines, or of the other machines if there are no workers.
 pub fn of_machines(object: &InfraCluster, machines: &[Arc<Machine>]) -> Vec<TenantPlacement> {
+    let has_workers = machines.iter().any(|machine| machine.facts.is_worker);
+    let chosen = machines.iter().filter(|machine| machine.facts.is_worker == has_workers);
+    let places = distinct(object, chosen).into_iter();
+    places.map(|place| TenantPlacement { provisional: !has_workers, ..place }).collect()
+}
+
+/// Every location that can have a VM of the cluster.
+pub fn of_vms(object: &InfraCluster, machines: &[Arc<Machine>]) -> Vec<TenantPlacement> {
+    if machines.is_empty() { vec![guess(object)] } else { distinct(object, machines.iter()) }
+}
+
+/// An empty namespace is the default one of the credentials.
+fn distinct<'a>(
+    object: &InfraCluster,
+    machines: impl Iterator<Item = &'a Arc<Machine>>,
+) -> Vec<TenantPlacement> {
     let in_full = |namespace: &str, name: &str| SecretRef {
         namespace: if namespace.is_empty() { &object.meta.namespace } else { namespace }.into(),
         name: name.into(),
     };
-    let usual = object.secret().map(|secret| in_full(&secret.namespace, &secret.name));
-    let has_workers = machines.iter().any(|machine| machine.facts.is_worker);
+    let cluster_secret = object.secret().map(|secret| in_full(&secret.namespace, &secret.name));
     let mut places = Vec::new();
-    for machine in machines.iter().filter(|machine| machine.facts.is_worker == has_workers) {
+    for machine in machines {
         let own =
             machine.facts.secret.as_ref().map(|secret| in_full(&secret.namespace, &secret.name));
         let place = TenantPlacement {
             namespace: machine.facts.vm_namespace.clone(),
-            secret: if own == usual { None } else { own },
-            provisional: !has_workers,
+            secret: if own == cluster_secret { None } else { own },
             ..TenantPlacement::default()
         };
         if !places.contains(&place) {

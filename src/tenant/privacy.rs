@@ -1,16 +1,19 @@
-//! What a tenant may be told. It learns nothing of its neighbours or of the infra cluster's inside.
+//! Filters messages for a tenant, which must learn nothing about other tenants or the infra cluster.
 
 use std::sync::LazyLock;
 
 use regex_lite::{Captures, Regex};
 
+use super::{objects::HOSTNAMES, web::GATEWAY_PORTS};
 use crate::{
     api::{status::CallError, v1},
     model::{FindingReason, Reason, name::DNS_LABEL},
-    report::Report,
+    report::{Report, ReportReason},
 };
 
 pub const CAUSE: &str = "the cause in the Events of this cluster's KubevirtCluster";
+
+const HOSTNAMES_FIELD: &str = "spec.gateway_hostnames";
 
 /// URLs, `namespace/name` pairs and their like, other tenants' Services, and addresses.
 static IDENTIFYING: LazyLock<Regex> = LazyLock::new(|| {
@@ -21,7 +24,7 @@ static IDENTIFYING: LazyLock<Regex> = LazyLock::new(|| {
     .expect("the pattern is constant and tested")
 });
 
-/// A provider's words, without whatever could name another's object. `own` is the tenant's text.
+/// Hides whatever in `text` could identify another tenant's object, except the tenant's `own` values.
 fn redact(text: &str, own: &[&str]) -> String {
     let replace = |found: &Captures| {
         let found = &found[0];
@@ -39,15 +42,24 @@ fn redact(text: &str, own: &[&str]) -> String {
 
 /// The state of `balancer`, for its tenant. `asked` is the address that the tenant asked for.
 pub fn of_balancer(mut balancer: v1::LoadBalancer, asked: &str) -> Report {
-    let service = balancer.place();
-    // These are the operator's business, and say nothing of whether the load balancer works.
+    let service = balancer.title();
+    // Drops the findings that are only for the operator and do not affect traffic.
     let is_pending = balancer.state() == v1::State::Pending;
     balancer.findings.retain(|finding| match finding.reason.parse() {
-        Ok(FindingReason::PolicyDeferred) => false,
+        Ok(FindingReason::PolicyDeferred | FindingReason::OverQuota) => false,
         Ok(FindingReason::CannotInspect) => is_pending,
         _ => true,
     });
+    let names = balancer.gateway_hostnames.join(", ");
+    // A gateway's words can name its other users, so its findings become one in words of our own.
+    balancer.findings.dedup_by(|one, other| is_gateways(one) && is_gateways(other));
     for finding in &mut balancer.findings {
+        if is_gateways(finding) {
+            finding.message =
+                format!("The shared gateway does not confirm that it carries all of {names}.");
+            finding.remedy = format!("If this lasts, the platform's operator finds {CAUSE}.");
+            continue;
+        }
         if let Ok(FindingReason::CannotInspect | FindingReason::Contested) = finding.reason.parse()
         {
             finding.message = if is_pending {
@@ -63,26 +75,38 @@ pub fn of_balancer(mut balancer: v1::LoadBalancer, asked: &str) -> Report {
         finding.remedy = format!("For the platform's operator: {}", finding.remedy);
     }
     let report = Report::of_balancer(&balancer);
-    let message = report.event.message.replace(&service, "The load balancer");
+    let message = if !names.is_empty() && report.event.reason.parse() == Ok(ReportReason::Available)
+    {
+        format!("The load balancer is behind the shared gateway, as {names}.")
+    } else {
+        report.event.message.replace(&service, "The load balancer")
+    };
     Report { event: report.event.with_message(&message), ..report }
 }
 
-/// What [`of_balancer`] keeps from the tenant, and promises that the operator finds.
+fn is_gateways(finding: &v1::Finding) -> bool {
+    finding.stage() == v1::Stage::Route
+}
+
+/// The detail that [`of_balancer`] hides from the tenant, for an Event on the KubevirtCluster.
 pub fn for_operator(balancer: &v1::LoadBalancer) -> Option<String> {
     let is_withheld = |finding: &&v1::Finding| match finding.reason.parse() {
         Ok(FindingReason::Contested) => true,
         Ok(FindingReason::CannotInspect) => balancer.state() == v1::State::Pending,
-        _ => false,
+        _ => is_gateways(finding),
     };
     let finding = balancer.findings.iter().find(is_withheld)?;
     Some(format!("{} {}", finding.message, finding.remedy))
 }
 
 /// An error about the tenant's own Service is passed on. Of any other it learns only the reason.
-pub fn of_error(error: &CallError) -> Report {
+/// `is_web` says whether the Service asks for the gateway.
+pub fn of_error(error: &CallError, is_web: bool) -> Report {
     let report = Report::of_error(error);
     let own_doing = [Reason::InvalidField, Reason::InfraRejected, Reason::ImmutableField];
-    let message = if quotes_only_the_tenant(error) {
+    let message = if let Some(message) = of_web_error(error).filter(|_| is_web) {
+        message
+    } else if quotes_only_the_tenant(error) {
         error.message.clone()
     } else if own_doing.into_iter().any(|reason| error.is(reason)) {
         redact(&error.message, &[])
@@ -100,10 +124,44 @@ pub fn of_error(error: &CallError) -> Report {
     Report { event: report.event.with_message(&message), ..report }
 }
 
-/// The server's check of a request quotes nothing but the fields that it names.
+/// The refusals of a Service's names or ports, in terms of its annotations.
+fn of_web_error(error: &CallError) -> Option<String> {
+    let about = |field: &str| error.fields.iter().find_map(|named| named.strip_prefix(field));
+    if error.is(Reason::NameTaken) {
+        let name = about(HOSTNAMES_FIELD)?.trim_matches(['[', ']']);
+        return Some(format!(
+            "The name {name} is in use on the shared gateway, or overlaps one that is. Choose another in {HOSTNAMES}, or take it off the Service that has it."
+        ));
+    }
+    // These name the infra cluster's Gateway.
+    if error.is(Reason::InfraRejected) {
+        return Some(format!(
+            "The platform cannot put this Service behind its gateway now. Its operator finds {CAUSE}."
+        ));
+    }
+    if !quotes_only_the_tenant(error) && error.fields != [HOSTNAMES_FIELD] {
+        return None;
+    }
+    let message = error.message.replace(HOSTNAMES_FIELD, HOSTNAMES);
+    Some(match about("spec.ports") {
+        Some(_) => {
+            format!("{message} The annotation {GATEWAY_PORTS} lists the ports that go through.")
+        }
+        None => message,
+    })
+}
+
+/// Whether `error` is a validation error only about fields copied from the tenant's Service. Such
+/// an error quotes nothing else.
 fn quotes_only_the_tenant(error: &CallError) -> bool {
-    const COPIED: [&str; 4] =
-        ["spec.ports", "spec.annotations", "spec.source_ranges", "spec.load_balancer_ip"];
+    const COPIED: [&str; 6] = [
+        HOSTNAMES_FIELD,
+        "spec.client_ip_affinity",
+        "spec.ports",
+        "spec.annotations",
+        "spec.source_ranges",
+        "spec.load_balancer_ip",
+    ];
     let is_copied = |field: &String| COPIED.iter().any(|copied| field.starts_with(copied));
     error.is(Reason::InvalidField) && !error.fields.is_empty() && error.fields.iter().all(is_copied)
 }
@@ -124,7 +182,7 @@ mod tests {
                 fields: fields.iter().map(ToString::to_string).collect(),
                 ..Reason::InvalidField.error(words).into()
             };
-            assert_eq!(of_error(&error).event.message == words, is_quoted, "{fields:?}");
+            assert_eq!(of_error(&error, false).event.message == words, is_quoted, "{fields:?}");
         }
     }
 

@@ -30,7 +30,7 @@ pub struct Rules {
 }
 
 impl Rules {
-    /// Whether it is this controller's, whatever its type is now.
+    /// Whether the Service's `loadBalancerClass` is served, regardless of its type.
     pub(super) fn has_class(&self, service: &Service) -> bool {
         match &service.spec.load_balancer_class {
             Some(class) => Some(class) == self.class.as_ref(),

@@ -1,10 +1,12 @@
-//! The connection to one tenant cluster, and the tasks of its Services.
+//! The connection to one tenant cluster, and the tasks of its Services and its Nodes.
 
+mod admission;
+mod nodes;
 mod service;
 mod sweep;
 
 use std::{
-    collections::HashMap,
+    collections::BTreeSet,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -15,32 +17,38 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, RwLock, mpsc::UnboundedReceiver};
 use tokio_util::task::AbortOnDropHandle;
 
-use self::service::ServiceWorker;
+pub use self::nodes::NodeSetup;
+use self::{nodes::NodeWorker, service::ServiceWorker};
 use super::{
     Rules,
-    balancer::State,
     budget::{EventBudget, MAX_BYTES},
     mapping::Tenant,
     objects::{Machine, Node, Service, Slice},
-    unsettled::Unsettled,
+    owner_placement::OwnerPlacement,
+    remade::Predecessors,
 };
 use crate::{
     api::v1,
     k8s::{Api, Key, Kind, Meta, Signals, Source},
-    reconcile::{Context, Limiter, Objects, Progress, Store, Tasks, changes, while_leading},
+    limiter::Progress,
+    reconcile::{Context, Objects, Queues, Store, Tasks, changes, while_leading},
 };
 
-/// A tenant's share of the work, whatever it asks for.
+/// The limit on concurrent passes for one tenant, however many Services it has.
 const PARALLEL_PASSES: usize = 4;
 
 /// Runs until it is dropped or stopped.
 pub struct TenantSession {
     pub api: Api,
-    pub nodes: Arc<Store<Node>>,
+    pub nodes: Arc<Objects<Node>>,
     /// Wakes every Service, since any Node can be its backend.
     node_changes: Signals,
+    /// Wakes the task of the Nodes.
+    cloud_changes: Signals,
     /// Wakes the KubevirtCluster's task.
     wakeup: Arc<Notify>,
+    /// The task of the Nodes, with the requests that it was started for.
+    initializing: Option<(Vec<v1::WatchInstancesRequest>, Arc<Tasks>)>,
     serving: Option<(Arc<Serving>, AbortOnDropHandle<()>)>,
 }
 
@@ -52,34 +60,32 @@ pub struct Serving {
     /// The KubevirtCluster, for Events.
     cluster: Meta,
     pub services: Objects<Service>,
-    nodes: Arc<Store<Node>>,
+    nodes: Arc<Objects<Node>>,
     node_changes: Signals,
     machines: Arc<Store<Machine>>,
     machine_changes: Signals,
     slices: OnceLock<Store<Slice>>,
     slice_changes: Signals,
-    /// The infra Services that count against `--max-services`, each with its state at the start.
-    admitted: Mutex<HashMap<String, State>>,
+    /// The infra Services that count against `--max-services`.
+    admitted: Mutex<BTreeSet<String>>,
+    has_admitted: AtomicBool,
+    /// Set while a load balancer that was missing at startup may not have been recreated yet.
+    is_restoring: AtomicBool,
+    /// Serializes the Ensures of Services that may share an address, so that the server checks each
+    /// against the ones before it.
+    sharing: tokio::sync::Mutex<()>,
+    predecessors: Mutex<Predecessors>,
     events: Arc<EventBudget>,
     /// Set once the tenant's Services take more than [`MAX_BYTES`]. No task is woken after that.
     is_too_large: AtomicBool,
-    pub infra: Mutex<InfraIds>,
-    /// Wakes the KubevirtCluster's task, which records a new infra ID.
+    /// Wakes the KubevirtCluster's task.
     cluster_wakeup: Arc<Notify>,
-    /// Notified when an infra Service may have lost its tenant's Service.
+    /// Notified when an infra Service may no longer have a matching tenant Service.
     sweep_wakeup: Notify,
-    unsettled: Arc<Unsettled>,
+    placement: Arc<OwnerPlacement>,
     /// Held for reading during each pass. It is true once no pass may start.
     stopped: RwLock<bool>,
     tasks: Arc<Tasks>,
-}
-
-#[derive(Default)]
-pub struct InfraIds {
-    /// From the KubevirtCluster. Requests carry it.
-    pub recorded: String,
-    /// From a reply, where it differs.
-    pub seen: Option<String>,
 }
 
 impl TenantSession {
@@ -87,18 +93,40 @@ impl TenantSession {
     pub fn new(api: Api, wakeup: Arc<Notify>) -> Self {
         let node_changes = Signals::default();
         let signals = node_changes.clone();
+        let cloud_changes = Signals::default();
+        let cloud_signals = cloud_changes.clone();
         let woken = wakeup.clone();
-        let nodes = Store::start(
+        let store = Store::start(
             &api,
             Source::new(Kind::NODE, ""),
             move |old: Option<&Node>, new: Option<&Node>| {
-                if old.map(|node| &node.facts) != new.map(|node| &node.facts) {
+                let is_new = old.map(|node| &node.facts) != new.map(|node| &node.facts);
+                if is_new {
                     woken.notify_one();
                     signals.wake(&Key::default());
                 }
+                if is_new || old.map(|node| &node.cloud) != new.map(|node| &node.cloud) {
+                    cloud_signals.wake(&Key::default());
+                }
             },
         );
-        Self { api, nodes: Arc::new(nodes), node_changes, wakeup, serving: None }
+        let nodes =
+            Arc::new(Objects { api: api.clone(), kind: Kind::NODE, store, is_tenants: true });
+        Self { api, nodes, node_changes, cloud_changes, wakeup, initializing: None, serving: None }
+    }
+
+    /// Keeps the task of the Nodes running for `setup`, or stops it.
+    pub fn initialize_nodes(&mut self, setup: Option<NodeSetup>) {
+        let requests = setup.as_ref().map(|setup| &setup.requests);
+        if self.initializing.as_ref().map(|(running, _)| running) == requests {
+            return;
+        }
+        self.initializing = setup.map(|setup| {
+            let tasks = Tasks::new(Queues::new(1, &Progress::default()), setup.context.resync);
+            let requests = setup.requests.clone();
+            tasks.wake(setup.cluster.key(), |_, wakeup| NodeWorker::new(self, setup, wakeup));
+            (requests, tasks)
+        });
     }
 
     pub fn serving(&self) -> Option<&Serving> {
@@ -109,12 +137,9 @@ impl TenantSession {
     pub fn serve(&mut self, start: Start) {
         let (observer, changed) = changes();
         let store = Store::start(&self.api, Source::new(Kind::SERVICE, ""), observer);
-        let admitted = start
-            .existing
-            .iter()
-            .map(|balancer| (balancer.service_name.clone(), State::of(balancer)));
+        let admitted = start.existing.into_iter().map(|balancer| balancer.service_name);
         let serving = Arc::new(Serving {
-            tasks: Tasks::new(Limiter::new(PARALLEL_PASSES, start.progress), start.context.resync),
+            tasks: Tasks::new(Queues::new(PARALLEL_PASSES, &start.progress), start.context.resync),
             admitted: Mutex::new(admitted.collect()),
             context: start.context,
             rules: start.rules,
@@ -132,12 +157,15 @@ impl TenantSession {
             machine_changes: start.machine_changes,
             events: start.events,
             is_too_large: AtomicBool::new(false),
+            has_admitted: AtomicBool::new(false),
+            is_restoring: AtomicBool::new(false),
+            sharing: tokio::sync::Mutex::default(),
+            predecessors: Mutex::default(),
             slices: OnceLock::new(),
             slice_changes: Signals::default(),
-            infra: Mutex::new(InfraIds { recorded: start.infra_id, seen: None }),
             cluster_wakeup: self.wakeup.clone(),
             sweep_wakeup: Notify::new(),
-            unsettled: start.unsettled,
+            placement: start.placement,
             stopped: RwLock::default(),
         });
         let running = serving.clone();
@@ -163,10 +191,9 @@ pub struct Start {
     pub rules: Arc<Rules>,
     pub tenant: Tenant,
     pub cluster: Meta,
-    pub infra_id: String,
     /// The tenant's load balancers.
     pub existing: Vec<v1::LoadBalancer>,
-    pub unsettled: Arc<Unsettled>,
+    pub placement: Arc<OwnerPlacement>,
     /// The KubevirtMachines of all clusters.
     pub machines: Arc<Store<Machine>>,
     pub machine_changes: Signals,
@@ -177,15 +204,14 @@ pub struct Start {
 impl Drop for TenantSession {
     fn drop(&mut self) {
         if let Some(serving) = self.serving() {
-            // Breaks the Arc cycle from `Serving` to its tasks. They are cut off in mid-call.
+            // Breaks the `Arc` cycle between `Serving` and its tasks, and aborts their calls in flight.
             serving.tasks.clear();
-            serving.unsettled.raise();
         }
     }
 }
 
 impl Serving {
-    /// Gives each Service that changes a pass, for as long as they fit the tenant's budget.
+    /// Enqueues each Service that changes, until the Services exceed the tenant's memory budget.
     async fn dispatch(self: &Arc<Self>, mut changed: UnboundedReceiver<Key>) {
         let mut keys = Vec::new();
         while changed.recv_many(&mut keys, usize::MAX).await > 0 {
@@ -210,7 +236,7 @@ impl Serving {
         Key::new(&self.cluster.namespace, &self.tenant.cluster)
     }
 
-    /// Started for the first Service with Local policy: other tenants never pay for it.
+    /// Started lazily, so that only tenants with a Local policy Service have an EndpointSlice watch.
     fn slices(&self) -> &Store<Slice> {
         self.slices.get_or_init(|| {
             let signals = self.slice_changes.clone();
@@ -226,23 +252,5 @@ impl Serving {
                 },
             )
         })
-    }
-
-    /// Whether the infra Service `name` is within the tenant's cap.
-    fn admit(&self, name: &str) -> bool {
-        let mut admitted = self.admitted.lock();
-        if admitted.len() < self.rules.max_services {
-            admitted.entry(name.to_owned()).or_default();
-        }
-        admitted.contains_key(name)
-    }
-
-    /// Frees the place of a deleted infra Service for one that was refused.
-    fn release(&self, name: &str) {
-        let mut admitted = self.admitted.lock();
-        let was_full = admitted.len() >= self.rules.max_services;
-        if admitted.remove(name).is_some() && was_full {
-            self.tasks.wake_all();
-        }
     }
 }

@@ -2,6 +2,7 @@
 
 mod connection;
 mod finalize;
+mod hand_back;
 mod nodes;
 mod place;
 mod serve;
@@ -11,26 +12,29 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use tokio::{sync::Notify, time::Instant};
 
 use self::connection::TenantConnection;
-use super::{Rules, budget::EventBudget, objects::Machine, unsettled::Unsettled};
+use super::{
+    Rules, budget::EventBudget, mapping::Tenant, objects::Machine, owner_placement::OwnerPlacement,
+};
 use crate::{
     capi::{
-        InfraCluster, KUBEVIRT, cluster_name, is_paused,
-        options::{REPAIR_PROVIDER_ID, TENANT_SERVICES, switch},
+        InfraCluster, KUBEVIRT, TenantPlacement, cluster_name, is_paused,
+        options::{TENANT_SWITCHES, invalid_tenant_options, switch},
+        tenants::FINALIZER,
     },
     k8s::{Failure, Key, Secrets, Signals, Subscription},
+    limiter::Progress,
+    model::hash,
     reconcile::{
-        Clusters, Context, Error, Next, Objects, Progress, Shell, Store, Worker, hash, record_event,
+        Clusters, Context, Error, Handle, Next, Objects, Store, Worker, Writer, record_event,
     },
     report::{Event, ReportReason},
 };
-
-const FINALIZER: &str = "infralb.io/tenant-services";
 
 /// What all tenants' workers know of the management cluster.
 pub struct Management {
     pub context: Context,
     pub rules: Arc<Rules>,
-    pub objects: Objects<InfraCluster>,
+    pub objects: Arc<Objects<InfraCluster>>,
     pub clusters: Clusters,
     pub secrets: Secrets,
     pub machines: Store<Machine>,
@@ -47,21 +51,24 @@ pub struct TenantWorker {
     wakeup: Arc<Notify>,
     subscriptions: Vec<Subscription>,
     connection: Option<TenantConnection>,
-    shell: Shell,
-    /// `None` before the first pass.
-    unsettled: Option<Arc<Unsettled>>,
+    placement: Arc<OwnerPlacement>,
+    /// Whether the load balancers have been claimed since the start, or since a pause.
+    has_claimed: bool,
+    writer: Writer,
     warnings: Warnings,
     /// For the Events about the tenant's Services and Nodes.
     events: Arc<EventBudget>,
-    /// A hash of the placement and the machines' places when the two were last compared.
+    /// A hash of the placement and the machines' locations when the two were last compared.
     placed: Option<u64>,
     /// Until when the tenant is not served, after it has gone over its budget.
-    resting_until: Option<Instant>,
+    paused_until: Option<Instant>,
+    /// Set while load balancers are being released, so that nothing takes them back.
+    is_handing_back: bool,
     /// Whether the last pass ended with the tenant's API in working order.
     healthy: bool,
 }
 
-/// Has a problem that stands told once, and again if it goes and comes back.
+/// Deduplicates warning Events: a problem is reported once, and again only if it clears and recurs.
 #[derive(Default)]
 struct Warnings {
     last_pass: HashSet<u64>,
@@ -75,7 +82,7 @@ impl Worker for TenantWorker {
 
     async fn changed(&mut self) {
         match &self.connection {
-            Some(connection) if self.healthy => drop(connection.session.nodes.broken().await),
+            Some(connection) if self.healthy => drop(connection.session.nodes.store.broken().await),
             _ => std::future::pending().await,
         }
     }
@@ -84,35 +91,30 @@ impl Worker for TenantWorker {
         let Management { objects, clusters, .. } = &*self.management.clone();
         let Some(object) = objects.get(&self.key).await? else { return Ok(Next::Forget) };
         let meta = &object.meta;
-        let is_annotated =
-            [TENANT_SERVICES, REPAIR_PROVIDER_ID].iter().any(|key| switch(meta, key) != Ok(false));
+        let is_annotated = TENANT_SWITCHES.iter().any(|key| switch(meta, key) != Ok(false));
         if !meta.has_finalizer(FINALIZER) && (!is_annotated || meta.is_deleting()) {
             return Ok(Next::Forget);
         }
-        let unsettled = self.unsettled.get_or_insert_with(|| {
-            let unsettled = Arc::<Unsettled>::default();
-            // An earlier process may have left a create under way.
-            if meta.has_finalizer(FINALIZER) {
-                unsettled.raise();
-            }
-            unsettled
-        });
-        let unsettled = unsettled.clone();
-        // The earlier ones stay until the new ones are made, so that no change falls in between.
+        // Keeps the old subscriptions until the new ones exist, so that no change is missed.
         let _earlier = std::mem::take(&mut self.subscriptions);
         self.subscriptions.extend(clusters.subscribe(meta, &self.wakeup));
         self.healthy = false;
         let cluster = clusters.owner_of(meta).await?;
         let is_active = !is_paused(meta, cluster.as_deref());
         let mut result = match cluster_name(meta) {
-            _ if is_active && meta.is_deleting() => {
-                finalize::finalize(self, &object, &unsettled).await
-            }
+            _ if is_active && meta.is_deleting() => finalize::finalize(self, &object).await,
             Some(name) if is_active && cluster.is_some() => {
-                self.attend(&object, name, &unsettled).await
+                self.is_handing_back &= hand_back::is_due(meta);
+                let result = self.reconcile_tenant(&object, name).await;
+                if hand_back::is_due(meta) {
+                    Box::pin(hand_back::hand_back(self, &object, name, result)).await
+                } else {
+                    result
+                }
             }
             _ => {
                 self.connection = None;
+                self.has_claimed = false;
                 Ok(Next::OnChange)
             }
         };
@@ -126,7 +128,7 @@ impl Worker for TenantWorker {
         }
         self.warnings.last_pass = std::mem::take(&mut self.warnings.this_pass);
         if result.is_ok() {
-            self.shell.rest();
+            self.writer = Writer::default();
         }
         result
     }
@@ -135,50 +137,50 @@ impl Worker for TenantWorker {
 impl TenantWorker {
     pub fn new(management: Arc<Management>, key: Key, wakeup: Arc<Notify>) -> Self {
         Self {
-            shell: Shell::new(&management.context.client),
+            placement: Arc::new(OwnerPlacement::new(management.objects.clone(), key.clone())),
+            has_claimed: false,
+            writer: Writer::default(),
             management,
             key,
             wakeup,
             subscriptions: Vec::new(),
             connection: None,
-            unsettled: None,
             warnings: Warnings::default(),
             events: Arc::default(),
             placed: None,
-            resting_until: None,
+            paused_until: None,
+            is_handing_back: false,
             healthy: false,
         }
     }
 
-    async fn attend(
+    async fn reconcile_tenant(
         &mut self,
         object: &Arc<InfraCluster>,
         cluster: &str,
-        unsettled: &Arc<Unsettled>,
     ) -> Result<Next, Error> {
-        for key in [TENANT_SERVICES, REPAIR_PROVIDER_ID] {
-            if let Err(problem) = switch(&object.meta, key) {
-                let message =
-                    format!("Nothing was changed, because of {key}: {problem}. Correct that.");
-                self.warn(object, Event::warning(ReportReason::InvalidOption, &message)).await;
-                return Ok(Next::OnChange);
-            }
+        for message in invalid_tenant_options(&object.meta).collect::<Vec<_>>() {
+            self.warn(object, Event::warning(ReportReason::InvalidOption, &message)).await;
         }
         let machines = Key::new(&object.meta.namespace, cluster);
         self.subscriptions.push(self.management.machine_changes.subscribe(machines, &self.wakeup));
         self.subscriptions
             .push(self.management.clusters.subscribe_to_namesakes(cluster, &self.wakeup));
+        // Claims first, since after `clusterctl move` the tenant's API server may take a while to answer.
+        let claimed = self.claim(object, cluster).await;
+        let object = &self.latest(object);
         let Some(mut connection) = connection::take(self, object, cluster).await? else {
-            return Ok(Next::OnChange);
+            return claimed.map(|()| Next::OnChange);
         };
         let session = &mut connection.session;
         let result = async {
-            session.nodes.started().await.map_err(Error::Tenant)?;
+            session.nodes.store.started().await.map_err(Error::Tenant)?;
+            let start_due = nodes::keep_initializing(self, session, object, cluster).await;
             let nodes_due = nodes::check(self, session, object, cluster).await?;
-            let serving_due =
-                serve::keep_serving(self, session, object, cluster, unsettled).await?;
+            let serving_due = serve::keep_serving(self, session, object, cluster).await?;
+            claimed?;
             self.healthy = true;
-            Ok(nodes_due.into_iter().chain(serving_due).min().map_or(Next::OnChange, Next::After))
+            Ok(Next::OnChange.within(start_due).within(nodes_due).within(serving_due))
         };
         let mut result = result.await;
         if let Err(Error::Tenant(failure)) = &result {
@@ -189,9 +191,38 @@ impl TenantWorker {
         result
     }
 
-    /// Puts a warning on the KubevirtCluster unless the last pass did, and says whether it did.
+    async fn claim(&mut self, object: &InfraCluster, cluster: &str) -> Result<(), Error> {
+        let recorded = TenantPlacement::of(&object.meta);
+        if !self.has_claimed
+            && object.meta.has_finalizer(FINALIZER)
+            && !recorded.namespace.is_empty()
+        {
+            let tenant = Tenant::new(object, cluster, &recorded);
+            self.placement.claim(&self.management.context.client, &tenant).await?;
+        }
+        self.has_claimed = true;
+        Ok(())
+    }
+
+    /// `object` with the placement that has been stored since it was read.
+    fn latest(&self, object: &Arc<InfraCluster>) -> Arc<InfraCluster> {
+        let latest = self.management.objects.store.get(&self.key);
+        latest.filter(|latest| latest.meta.uid == object.meta.uid).unwrap_or_else(|| object.clone())
+    }
+
+    async fn patch(
+        &mut self,
+        object: Arc<InfraCluster>,
+        patch: serde_json::Value,
+    ) -> Result<(), Error> {
+        Handle { objects: &self.management.objects, object, writer: &mut self.writer }
+            .patch(patch)
+            .await
+    }
+
+    /// Records an Event on the KubevirtCluster unless the last pass had it too. Returns whether it did.
     async fn warn(&mut self, object: &InfraCluster, event: Event) -> bool {
-        // The words of a dead connection vary.
+        // Connection errors vary in their text, so they are deduplicated by reason alone.
         let id = if event.reason == <&str>::from(ReportReason::TenantUnreachable) {
             hash(&event.reason)
         } else {
@@ -201,11 +232,11 @@ impl TenantWorker {
             .into_iter()
             .any(|reason| event.reason == <&str>::from(reason));
         let is_new = self.warnings.this_pass.insert(id) && !self.warnings.last_pass.contains(&id);
-        let is_told = is_new && (!is_about_nodes || self.events.take(Instant::now()));
-        if is_told {
+        let is_reported = is_new && (!is_about_nodes || self.events.take(Instant::now()));
+        if is_reported {
             record_event(&self.management.context.api, KUBEVIRT.kind, &object.meta, &event).await;
         }
-        is_told
+        is_reported
     }
 }
 

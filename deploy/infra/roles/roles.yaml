@@ -30,8 +30,12 @@ rules:
     verbs: [list, watch]
   # For load balancers behind a gateway.
   - apiGroups: [gateway.networking.k8s.io]
-    resources: [tlsroutes]
+    resources: [tlsroutes, httproutes]
     verbs: [get, list, watch, create, patch, delete]
+  # Each holds a name on a gateway.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, create, delete]
 ---
 # To create a missing namespace, and to find a node for a NodePort endpoint.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -40,7 +44,7 @@ metadata: {name: infralb-infra-cluster}
 rules:
   - apiGroups: [""]
     resources: [namespaces]
-    verbs: [create]
+    verbs: [get, create]
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
@@ -52,3 +56,7 @@ rules:
   - apiGroups: [gateway.networking.k8s.io]
     resources: [gateways]
     verbs: [get, list, watch]
+  # To notice a listener that takes a name's traffic.
+  - apiGroups: [gateway.networking.k8s.io]
+    resources: [listenersets]
+    verbs: [list, watch]

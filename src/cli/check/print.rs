@@ -5,12 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::{
-    forecast::{Forecast, Outcome},
     rbac::{Account, Missing, Need},
+    takeover::TenantService,
 };
 use crate::{
     cli::{
-        fleet::Heading,
         output::{self, BAD, GOOD},
         report::{self, RowCause},
     },
@@ -18,9 +17,14 @@ use crate::{
         Reason,
         text::{plain, some_of},
     },
+    survey::{
+        fleet::Heading,
+        forecast::{Forecast, Outcome},
+    },
 };
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Row {
     #[serde(flatten)]
     heading: Heading,
@@ -28,11 +32,22 @@ pub struct Row {
     pub forecast: Forecast,
     /// One for each infra namespace that the cluster uses.
     pub credentials: Vec<Account>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tenant_services: Vec<TenantService>,
+    /// Without `tenant-services` they are only a preview, and fail no check.
+    #[serde(skip)]
+    pub serves_tenant: bool,
 }
 
 impl Row {
     pub fn new(heading: Heading, forecast: Forecast) -> Self {
-        Self { heading, forecast, credentials: Vec::new() }
+        Self {
+            heading,
+            forecast,
+            credentials: Vec::new(),
+            tenant_services: Vec::new(),
+            serves_tenant: false,
+        }
     }
 
     fn name(&self) -> String {
@@ -44,7 +59,6 @@ impl Row {
     }
 
     fn cells(&self) -> [String; 6] {
-        let Forecast { outcome, reason, message, changes, .. } = &self.forecast;
         let credentials = match self.worst_need() {
             _ if self.credentials.is_empty() => "not checked",
             Some(Need::Required) => "insufficient",
@@ -52,16 +66,28 @@ impl Row {
             Some(Need::Optional) => "sufficient",
             None => "complete",
         };
-        let detail = [reason.clone(), changes.join(", "), message.clone()];
         [
             self.heading.namespace.clone(),
             self.heading.cluster.clone(),
             self.heading.manager_cell(),
             credentials.into(),
-            outcome.to_string(),
-            detail.into_iter().find(|detail| !detail.is_empty()).unwrap_or_default(),
+            self.forecast.outcome.to_string(),
+            detail(&self.forecast),
         ]
     }
+
+    /// Its own forecast and those of its tenant's Services, each under its name.
+    fn forecasts(&self) -> impl Iterator<Item = (String, &Forecast)> {
+        let services = self.tenant_services.iter();
+        let services =
+            services.map(|own| (format!("{} {}", self.name(), own.service), &own.forecast));
+        [(self.name(), &self.forecast)].into_iter().chain(services)
+    }
+}
+
+fn detail(Forecast { reason, message, changes, .. }: &Forecast) -> String {
+    let details = [reason.clone(), changes.join(", "), message.clone()];
+    details.into_iter().find(|detail| !detail.is_empty()).unwrap_or_default()
 }
 
 #[derive(Serialize)]
@@ -74,7 +100,7 @@ pub struct CheckOutput {
 impl CheckOutput {
     pub fn new(mut rows: Vec<Row>, problems: Vec<String>) -> Self {
         for row in &mut rows {
-            // A dry run tries one verb, and the load balancer's life needs the others too.
+            // A dry run tests only one verb, and later updates and the deletion need the others.
             if row.worst_need() == Some(Need::Required) && row.forecast.outcome > Outcome::Unknown {
                 let message = "The credentials lack a permission that is required.";
                 row.forecast = Outcome::Refused.because(Reason::InfraForbidden.into(), message);
@@ -91,7 +117,11 @@ impl CheckOutput {
     }
 
     pub fn passes(&self) -> bool {
-        self.failures().next().is_none() && self.problems.is_empty()
+        let served = self.rows.iter().filter(|row| row.serves_tenant);
+        let mut services = served.flat_map(|row| &row.tenant_services);
+        services.all(|service| service.forecast.outcome > Outcome::Unknown)
+            && self.failures().next().is_none()
+            && self.problems.is_empty()
     }
 
     pub fn accesses(&self) -> BTreeSet<&Account> {
@@ -115,21 +145,23 @@ impl CheckOutput {
     /// `namespace` is empty for all. `rbac_command` prints the manifests.
     pub fn text(&self, namespace: &str, rbac_command: &str) -> String {
         let header = ["NAMESPACE", "CLUSTER", "MANAGER", "CREDENTIALS", "OUTCOME", "DETAIL"];
-        let refusals = self.failures().map(|row| RowCause {
-            about: row.name(),
-            reason: &row.forecast.reason,
-            message: &row.forecast.message,
+        let forecasts = || self.rows.iter().flat_map(Row::forecasts);
+        let refusals = forecasts().filter(|(_, forecast)| forecast.outcome <= Outcome::Unknown);
+        let refusals = refusals.map(|(about, forecast)| RowCause {
+            about,
+            reason: &forecast.reason,
+            message: &forecast.message,
         });
-        let notes = self.rows.iter().flat_map(|row| {
-            let notes = row.forecast.notes.iter();
-            notes.map(|note| RowCause {
-                about: row.name(),
+        let notes = forecasts().flat_map(|(about, forecast)| {
+            forecast.notes.iter().map(move |note| RowCause {
+                about: about.clone(),
                 reason: &note.reason,
                 message: &note.message,
             })
         });
         report::paragraphs([
             report::fleet_table(namespace, header, self.rows.iter().map(Row::cells)),
+            self.tenant_table(namespace),
             report::causes(refusals.chain(notes)),
             self.permissions(rbac_command),
             report::problems(&self.problems),
@@ -137,7 +169,24 @@ impl CheckOutput {
         ])
     }
 
-    /// One table for all the credentials that lack the same.
+    fn tenant_table(&self, namespace: &str) -> String {
+        let mut cells = Vec::new();
+        for Row { heading, tenant_services, .. } in &self.rows {
+            cells.extend(tenant_services.iter().map(|TenantService { service, forecast }| {
+                [
+                    heading.namespace.clone(),
+                    heading.cluster.clone(),
+                    service.clone(),
+                    forecast.outcome.to_string(),
+                    detail(forecast),
+                ]
+            }));
+        }
+        let header = ["NAMESPACE", "CLUSTER", "TENANT SERVICE", "OUTCOME", "DETAIL"];
+        report::fleet_table(namespace, header, cells.into_iter())
+    }
+
+    /// One table for each group of credentials that lack the same permissions.
     fn permissions(&self, rbac_command: &str) -> String {
         let mut groups: BTreeMap<&[Missing], Vec<String>> = BTreeMap::new();
         for access in self.accesses().into_iter().filter(|access| !access.missing.is_empty()) {

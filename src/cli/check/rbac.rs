@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use crate::{
     api::v1,
-    cli::fleet::credentials_name,
     model::{name::short_hash, text::plain},
+    survey::fleet::credentials_name,
 };
 
 const GROUP: &str = "rbac.authorization.k8s.io";
@@ -61,7 +61,7 @@ pub struct Missing {
 }
 
 impl Account {
-    fn is_stranger(&self) -> bool {
+    fn cannot_get_services(&self) -> bool {
         let is_get = |verb: &String| verb == "get";
         self.missing
             .iter()
@@ -96,12 +96,12 @@ impl Account {
 
 /// A role and a binding for each user and namespace, grouped by infra cluster.
 pub fn manifests(accesses: BTreeSet<&Account>, grant: Grant) -> anyhow::Result<String> {
-    // The empty namespace stands for the whole cluster.
+    // The empty namespace means cluster-wide.
     let mut servers: BTreeMap<&str, BTreeMap<(&str, &str), BTreeSet<&Missing>>> = BTreeMap::new();
     let mut lines = Vec::new();
     for access in accesses {
-        // Whoever writes an object chooses its infra namespace, so naming one must not earn rights there.
-        if access.is_stranger() {
+        // Any author of an object can choose its infra namespace, so naming one must not earn access to it.
+        if access.cannot_get_services() {
             lines.push(plain(&format!(
                 "# Left out: {} may not even read Services in the namespace {}. Check that it belongs there.",
                 access.source, access.namespace

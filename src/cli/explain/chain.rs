@@ -5,9 +5,12 @@ use serde::Serialize;
 use crate::{
     api::{status::CallError, v1},
     capi::{Cluster, Subject, suspects},
-    cli::output::{self, upper_snake_case},
+    cli::output,
     k8s::Failure,
-    model::{FindingReason, Reason, Stage, text::plain},
+    model::{
+        FindingReason, Reason, Stage,
+        text::{plain, some_of, upper_snake_case},
+    },
 };
 
 /// In the order of [`Stage`].
@@ -65,7 +68,7 @@ pub struct Chain {
 }
 
 impl Chain {
-    /// Fails with an error that is about the call, and not about a link.
+    /// Fails if the error belongs to no link, such as an invalid request.
     pub fn new(
         source: &str,
         credentials: &Result<v1::CheckCredentialsResponse, CallError>,
@@ -81,13 +84,8 @@ impl Chain {
                 return Ok(chain);
             }
             (Err(error), Ok(_)) => {
-                let message = if error.code == tonic::Code::Unimplemented {
-                    "This server cannot test credentials. Upgrade it, or give --local."
-                } else {
-                    &error.message
-                };
                 let reason = FindingReason::CannotInspect.into();
-                chain.at(Stage::Credentials).note(Mark::Warning, reason, message, "");
+                chain.at(Stage::Credentials).note(Mark::Warning, reason, &error.message, "");
             }
             (Err(_), Err(_)) => {}
             (Ok(access), _) => chain.add_access(source, access),
@@ -165,7 +163,7 @@ impl Chain {
             "{} ({}, owner {})",
             balancer.service_name,
             output::service_type(balancer),
-            output::owner(balancer)
+            balancer.owner_text()
         ));
         let mut address = output::endpoint(balancer);
         if !balancer.source_ranges.is_empty() {
@@ -173,7 +171,11 @@ impl Chain {
         }
         let is_routed = !balancer.gateway.is_empty();
         if is_routed {
-            self.at(Stage::Route).holds(&format!("Gateway {}", balancer.gateway));
+            let mut route = format!("Gateway {}", balancer.gateway);
+            if !balancer.gateway_hostnames.is_empty() {
+                route = format!("{route}, for {}", some_of(&balancer.gateway_hostnames));
+            }
+            self.at(Stage::Route).holds(&route);
         }
         // Behind a gateway the address follows from the route.
         if !is_routed || balancer.endpoint.is_some() {
@@ -200,16 +202,17 @@ impl Chain {
         }
     }
 
-    /// The controller's failed Ensure says why a Service is missing, or is not as it was asked for.
-    pub fn add_complaint(&mut self, subject: Subject) {
-        let Some(v1::Finding { reason, message, remedy, .. }) = subject.object.complaint() else {
+    /// Adds the object's condition, which says why the Service is missing or differs from its spec.
+    pub fn add_reported_problem(&mut self, subject: Subject) {
+        let Some(v1::Finding { reason, message, remedy, .. }) = subject.object.reported_problem()
+        else {
             return;
         };
         let spelt = upper_snake_case(&reason);
-        let is_told =
+        let is_reported =
             self.links.iter().flat_map(|link| &link.findings).any(|note| note.reason == spelt);
-        // The reply has the findings in a newer state.
-        if is_told || spelt.parse::<FindingReason>().is_ok() {
+        // Skips a condition that repeats a finding, since the reply's findings are newer.
+        if is_reported || spelt.parse::<FindingReason>().is_ok() {
             return;
         }
         match self.failed_at {
@@ -255,7 +258,7 @@ impl Chain {
             Ok(None) => link.summary = "Cluster API reports none".into(),
             Err(failure) => link.summary = plain(&format!("cannot read the Cluster: {failure}")),
         }
-        // The API server itself is always the last suspect, and is no reason for a warning.
+        // `suspects` always ends with the API server itself, which alone deserves no warning.
         if link.status == Mark::Unchecked && suspects.len() > 1 {
             let message = "Nothing shows that the management cluster reaches the endpoint.";
             link.note(Mark::Warning, "ENDPOINT_UNPROVEN", message, &remedy);
@@ -264,7 +267,7 @@ impl Chain {
     }
 }
 
-/// `None` for an error that is about the call.
+/// `None` for an error that belongs to no link.
 fn stage_of(reason: &str) -> Option<Stage> {
     use Reason::*;
     match reason.parse().ok()? {
@@ -273,8 +276,8 @@ fn stage_of(reason: &str) -> Option<Stage> {
             Some(Stage::Credentials)
         }
         PolicyDenied | NamespaceMissing | NamespaceTerminating => Some(Stage::Namespace),
-        ServiceNotFound | NameTaken | InfraRejected | ImmutableField | WouldDisrupt
-        | QuotaExceeded => Some(Stage::Service),
+        ServiceNotFound | NameTaken | OwnedElsewhere | InfraRejected | ImmutableField
+        | WouldDisrupt | QuotaExceeded => Some(Stage::Service),
         InvalidField | CallerForbidden | CallerUnknown | Conflict | Overloaded | WatchEnded => None,
     }
 }

@@ -5,11 +5,17 @@ use std::collections::BTreeSet;
 use k8s_openapi::jiff::Timestamp;
 use serde::Serialize;
 
-use super::{rows::Row, verdict::State};
-use crate::cli::{
-    fleet::Manager,
-    output::{BAD, GOOD},
-    report::{self, RowCause, count},
+use crate::{
+    cli::{
+        output::{BAD, GOOD},
+        report::{self, RowCause, count},
+    },
+    model::text::plain,
+    survey::{
+        fleet::Manager,
+        rows::{NODE, Row, WHOLE_TENANT},
+        verdict::State,
+    },
 };
 
 #[derive(Serialize)]
@@ -17,6 +23,9 @@ pub struct StatusOutput {
     rows: Vec<Row>,
     /// What could not be read, so that rows may be missing.
     problems: Vec<String>,
+    /// What was not checked. It does not affect the exit code.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    unchecked: Vec<String>,
     summary: Summary,
 }
 
@@ -35,7 +44,7 @@ struct Summary {
 }
 
 impl StatusOutput {
-    pub fn new(mut rows: Vec<Row>, problems: Vec<String>) -> Self {
+    pub fn new(mut rows: Vec<Row>, problems: Vec<String>, unchecked: Vec<String>) -> Self {
         rows.sort_by_cached_key(|row| {
             let name = (row.heading.namespace.clone(), row.heading.cluster.clone());
             // Among equals a control plane comes first, since a whole cluster depends on it.
@@ -46,8 +55,9 @@ impl StatusOutput {
             summary.need_attention += usize::from(row.verdict.state.needs_attention());
             if row.verdict.state == State::Orphan {
                 summary.orphans += 1;
-            } else if row.tenant_service.is_some() {
-                summary.tenant_services += 1;
+            } else if let Some(name) = &row.tenant_service {
+                summary.tenant_services +=
+                    usize::from(name != WHOLE_TENANT && !name.starts_with(NODE));
             } else {
                 summary.clusters += 1;
                 summary.paused += usize::from(row.heading.paused);
@@ -59,7 +69,7 @@ impl StatusOutput {
                 }
             }
         }
-        Self { rows, problems, summary }
+        Self { rows, problems, unchecked, summary }
     }
 
     pub fn needs_attention(&self) -> bool {
@@ -82,17 +92,18 @@ impl StatusOutput {
             [
                 row.heading.namespace.clone(),
                 row.heading.cluster.clone(),
-                row.tenant_service.clone().unwrap_or_else(|| "control plane".into()),
+                balancer_cell(row).into(),
                 row.heading.manager_cell(),
                 row.verdict.state.to_string(),
-                row.endpoint.clone().unwrap_or_else(|| "<none>".into()),
+                endpoint_cell(row),
                 row.verdict.since.map_or("-".into(), |since| age(since, now)),
                 row.verdict.reason.clone(),
             ]
         });
         let causes = self.rows.iter().filter(|row| row.verdict.state < State::Orphan).map(|row| {
             let cluster = format!("{}/{}", row.heading.namespace, row.heading.cluster);
-            let tenant = row.tenant_service.as_ref().map(|name| format!("{name} in {cluster}"));
+            let tenant =
+                row.tenant_service.as_ref().map(|_| format!("{} in {cluster}", balancer_cell(row)));
             RowCause {
                 about: tenant.unwrap_or(cluster),
                 reason: &row.verdict.reason,
@@ -104,6 +115,10 @@ impl StatusOutput {
             report::causes(causes),
             self.removals(),
             report::problems(&self.problems),
+            self.unchecked
+                .iter()
+                .map(|what| ["Not checked: ", &plain(what), "\n"].concat())
+                .collect(),
             self.summary_line(namespace),
         ])
     }
@@ -115,7 +130,7 @@ impl StatusOutput {
             return String::new();
         }
         format!(
-            "{BAD}OWNER_GONE{BAD:#}: An orphan's cluster is not in this management cluster. After `clusterctl move` it runs on in another, and its load balancers must stay. If it is really gone, remove them:\n  {}\n",
+            "{BAD}OWNER_GONE{BAD:#}: An orphan's cluster is not in this management cluster. Unless it is being moved or restored, remove its load balancers:\n  {}\n",
             Vec::from_iter(commands).join("\n  ")
         )
     }
@@ -137,12 +152,30 @@ impl StatusOutput {
             parts.push(count(summary.orphans, "orphan"));
         }
         let end = match summary.need_attention {
-            0 if self.problems.is_empty() => format!("{GOOD}Nothing needs attention.{GOOD:#}"),
-            0 => format!("{BAD}The list is incomplete.{BAD:#}"),
+            0 if !self.problems.is_empty() => format!("{BAD}The list is incomplete.{BAD:#}"),
+            0 if self.unchecked.is_empty() => format!("{GOOD}Nothing needs attention.{GOOD:#}"),
+            0 => "All that was checked is in order.".into(),
             1 => format!("{BAD}1 needs attention.{BAD:#}"),
             many => format!("{BAD}{many} need attention.{BAD:#}"),
         };
         format!("{}. {end}\n", parts.join("; "))
+    }
+}
+
+fn endpoint_cell(row: &Row) -> String {
+    match (&row.endpoint, &row.hostnames[..]) {
+        (None, _) => "<none>".into(),
+        (Some(endpoint), []) => endpoint.clone(),
+        (_, [name]) => name.clone(),
+        (_, [name, more @ ..]) => format!("{name} +{}", more.len()),
+    }
+}
+
+fn balancer_cell(row: &Row) -> &str {
+    match row.tenant_service.as_deref() {
+        None => "control plane",
+        Some(WHOLE_TENANT) => "tenant Services",
+        Some(name) => name,
     }
 }
 

@@ -1,54 +1,39 @@
-//! Ensure: plan from the cache, write with a precondition, and plan again after a lost race.
+//! Ensure: plan from the cache, write with a precondition, and plan again after a conflict.
 
-use std::{
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
-    sync::Arc,
-    time::Duration,
-};
+mod call;
+mod create;
+mod limit;
+mod prepare;
+mod refusal;
+mod write;
+
+use std::sync::Arc;
 
 use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{ATTEMPTS, create::create, inspect, refusal, slice_sync, to_the_end};
+use self::{
+    call::{Done, EnsureCall},
+    prepare::{Deferral, Prepared, prepare},
+    write::is_refusal,
+};
+use super::{ATTEMPTS, inspect, run_to_completion, slice_sync, upkeep};
 use crate::{
     infra::{
         Session,
-        cluster::{Found, Read, key},
-        contest::{self, Write},
-        describe, gateway, namespace,
-        plan::{self, Facts},
-        pools,
-        render::{self, Patch},
-        service::Service,
+        access::{cluster::Read, contest},
+        address::address_policy,
+        diagnosis::describe,
+        objects::service::Service,
+        ownership::placement::Placement,
+        rendering::render,
     },
-    k8s::{Kind, Mode, Written},
-    model::{Create, CreateToken, Ensure, EnsureOutcome, Ensured, Place, Reason, Result},
+    model::{
+        CreateToken, Ensure, EnsureOutcome, Ensured, Error, FindingReason, LoadBalancer, Place,
+        Reason, Result, State,
+    },
 };
-
-/// One Ensure on its way through the writing part.
-#[derive(Clone)]
-pub(super) struct EnsureCall {
-    pub session: Session,
-    pub request: Arc<Ensure>,
-    /// See [`plan::request_hash`].
-    pub hash: u64,
-    /// For the log.
-    pub caller: Arc<str>,
-    /// Cancelled when the caller has left.
-    pub left: CancellationToken,
-}
-
-/// What the writing part did.
-#[derive(Default)]
-pub(super) struct Done {
-    /// `None` where the Service is missing still.
-    pub service: Option<Arc<Service>>,
-    pub outcome: EnsureOutcome,
-    pub changed: Vec<String>,
-    pub warnings: Vec<String>,
-    pub retry_after: Option<Duration>,
-}
 
 /// Takes a request from [`Session::apply_policy`].
 pub async fn ensure(
@@ -56,270 +41,261 @@ pub async fn ensure(
     request: &Arc<Ensure>,
     caller: &Arc<str>,
 ) -> Result<Ensured> {
-    namespace::may_write(&session.place(&request.target)?)?;
-    let found =
-        locate(session, request, Read::NotOlderThan(request.view.not_older_than.service)).await?;
-    let request = &with_published(session, request, &found).await;
-    let hash = plan::request_hash(request);
-    let place = found.place.clone();
-    let as_of = found.as_of;
-    // Most Ensures are repeats, so a Service remembers the request that it satisfies.
-    let mut done =
-        if found.service.as_ref().is_some_and(|service| service.satisfies.get() == Some(&hash)) {
-            Done { service: found.service, ..Done::default() }
-        } else {
-            let left = CancellationToken::new();
-            let _waiting = left.clone().drop_guard();
-            let call = EnsureCall {
-                session: session.clone(),
-                request: request.clone(),
-                hash,
-                caller: caller.clone(),
-                left,
-            };
-            to_the_end(Box::pin(async move { call.converge(found).await }))
-                .await
-                .map_err(|error| error.at(&place))?
-        };
-    if let Some(service) = &mut done.service {
-        refusal::store(session, request, service).await;
-    }
-
-    let mut ensured = Ensured {
-        balancer: match &done.service {
-            Some(service) => {
-                session
-                    .describe(service, request.published.as_ref(), request.view.not_older_than)
-                    .await
-            }
-            None => describe::absent(&request.target, &place, as_of),
-        },
-        outcome: done.outcome,
-        changed_fields: done.changed,
-        unmanaged_fields: Vec::new(),
-        warnings: done.warnings,
-        create_token: None,
-        retry_after: done.retry_after,
-    };
-    let Some(service) = &done.service else {
-        if !matches!(request.create, Create::Always) {
-            ensured.create_token = Some(CreateToken::issue(Timestamp::now()));
+    let sent = read_placement(request, request.placement.as_deref())?;
+    let cached = Read::NotOlderThan(request.view.not_older_than.service);
+    let prepared = match prepare(session, request, &sent, cached).await {
+        // The cache may be stale, so confirm a refusal with a read from the API server.
+        Err(error) if is_refusal(&error) => {
+            Box::pin(prepare(session, request, &sent, Read::Fresh)).await?
         }
-        return Ok(ensured);
+        prepared => prepared?,
     };
-    ensured.unmanaged_fields = render::unmanaged_fields(request, service);
-    let balancer = &mut ensured.balancer;
-    balancer.secret.clone_from(&request.target.secret);
-    balancer.infra_id = Some(session.infra_id(request.infra_id.as_ref()).await);
-    if !service.is_owned_by(&request.target.owner) {
-        // A dry run of a take-over.
-        balancer
-            .findings
-            .extend(session.registry.policy().of(&request.target.owner).findings(service));
-    } else if service.has_own_slices() && !request.dry_run {
-        Box::pin(slice_sync::start(session, &request.target, service)).await?;
-    }
-    if request.view.backends {
-        inspect::from_caches(session, service, request.view.not_older_than.slices, balancer).await;
-    }
-    if let Some((finding, left)) =
-        contest::finding(&session.cluster.contests.lock(), service, hash, Instant::now())
+    // Most Ensures are repeats, so a Service remembers the request that it satisfies.
+    let satisfied = prepared
+        .found
+        .service
+        .clone()
+        .filter(|service| service.satisfies.get() == Some(&prepared.hash));
+    let (prepared, done) = if satisfied.is_some() {
+        (prepared, Done { service: satisfied, ..Done::default() })
+    } else {
+        let cancellation = CancellationToken::new();
+        let _waiting = cancellation.clone().drop_guard();
+        let owned = (session.clone(), request.clone(), sent.clone(), caller.clone());
+        run_to_completion(Box::pin(async move {
+            let (session, request, sent, caller) = owned;
+            converge(&session, &request, &sent, prepared, &caller, &cancellation).await
+        }))
+        .await?
+    };
+    let is_missing = done.service.is_none() && !request.dry_run;
+    let (mut ensured, placement) = match prepared.deferral.or(is_missing.then_some(Deferral::Store))
     {
-        balancer.findings.push(finding);
-        ensured.retry_after.get_or_insert(left);
-    }
+        Some(deferral) => defer(prepared, deferral),
+        None => reply(session, prepared, done).await?,
+    };
+    write_placements(request, &sent, placement, &mut ensured);
     Ok(ensured)
 }
 
-async fn locate(session: &Session, request: &Ensure, read: Read) -> Result<Found> {
-    let adopts = |service: &Service| {
-        request.adopt.as_ref().is_some_and(|wanted| service.is_adoptable(wanted))
-    };
-    session.locate(&request.target, read, adopts).await
-}
-
-/// The request with the address that its endpoint names as the published one.
-async fn with_published(session: &Session, request: &Arc<Ensure>, found: &Found) -> Arc<Ensure> {
-    if let (None, Some(endpoint), Some(service)) =
-        (&request.published, &request.endpoint_in_use, &found.service)
-        && let Some(address) = Box::pin(session.match_endpoint(service, endpoint)).await
-    {
-        return Arc::new(Ensure { published: Some(address), ..Ensure::clone(request) });
+/// Parses the placement `own`, merged with the request's `owner_placement` if it has one.
+fn read_placement(request: &Ensure, own: Option<&str>) -> Result<Placement> {
+    let owner = &request.target.owner;
+    let own = Placement::read(own.unwrap_or_default(), owner, request.endpoint_in_use.as_ref())?;
+    match &request.owner_placement {
+        Some(owners) => Ok(own.under(&Placement::read(owners, owner, None)?, request)),
+        None => Ok(own),
     }
-    request.clone()
 }
 
-impl EnsureCall {
-    async fn converge(&self, mut found: Found) -> Result<Done> {
-        let _lock = self.session.cluster.lock(&found.place).await;
-        let mut attempt = 1;
-        loop {
-            self.require_caller()?;
-            let place = &found.place;
-            match self.attempt(&found).await {
-                Ok(done) => {
-                    if done.outcome != EnsureOutcome::Unchanged && !self.request.dry_run {
-                        let Place { namespace, service } = place;
-                        let caller = &*self.caller;
-                        let owner = &self.request.target.owner;
-                        let changed = done.changed.join(",");
-                        tracing::info!(caller, %owner, namespace, service, changed, "{} the Service", done.outcome);
-                    }
-                    return Ok(done);
+/// A placement that has not changed comes back as it was sent, so that the caller stores nothing.
+fn write_placements(
+    request: &Ensure,
+    sent: &Placement,
+    mut next: Placement,
+    ensured: &mut Ensured,
+) {
+    if let Some(text) = &request.owner_placement {
+        let is_same = request.dry_run || sent.for_owner() == next.for_owner();
+        ensured.owner_placement = if is_same { text.clone() } else { next.for_owner().write() };
+        next.create_token = None;
+    }
+    if let Some(text) = &request.placement {
+        let is_same = request.dry_run || *sent == next;
+        ensured.balancer.placement = if is_same { text.clone() } else { next.write() };
+    }
+}
+
+async fn converge(
+    session: &Session,
+    request: &Ensure,
+    sent: &Placement,
+    mut prepared: Prepared,
+    caller: &Arc<str>,
+    cancellation: &CancellationToken,
+) -> Result<(Prepared, Done)> {
+    let _lock = session.cluster.lock(&prepared.found.place).await;
+    let mut attempt = 1;
+    while prepared.deferral.is_none() {
+        match EnsureCall::new(session, &prepared, caller, cancellation).attempt(&prepared).await {
+            Ok(done) => {
+                if done.outcome != EnsureOutcome::Unchanged && !request.dry_run {
+                    let Place { namespace, service } = &prepared.found.place;
+                    let (caller, owner) = (&**caller, &request.target.owner);
+                    let changed = done.changed.join(",");
+                    tracing::info!(caller, %owner, namespace, service, changed, "{} the Service", done.outcome);
                 }
-                Err(error) if error.reason == Reason::Conflict && attempt < ATTEMPTS => {}
-                // A refusal that rests on the cache is checked against the API server.
-                Err(error) if attempt == 1 && rests_on_cache(error.reason) => {}
-                Err(error) => return Err(error),
+                return Ok((prepared, done));
             }
-            attempt += 1;
-            found = locate(&self.session, &self.request, Read::Fresh).await?;
+            Err(error) if error.reason == Reason::Conflict && attempt < ATTEMPTS => {}
+            Err(error) if attempt == 1 && is_refusal(&error) => {}
+            Err(error) => return Err(name_orphan(error, &prepared).at(&prepared.found.place)),
         }
+        attempt += 1;
+        prepared = prepare(session, request, sent, Read::Fresh).await?;
     }
+    Ok((prepared, Done::default()))
+}
 
-    /// A caller that has left may have deleted the Service through another replica by now.
-    pub fn require_caller(&self) -> Result<()> {
-        if self.left.is_cancelled() {
-            Err(Reason::Conflict.error("the caller has left"))
-        } else {
-            Ok(())
-        }
+/// Adds a hint to a refusal if the Service was left behind by an earlier owner of the same name.
+fn name_orphan(error: Error, Prepared { request, placement, found, .. }: &Prepared) -> Error {
+    let is_orphan = request.placement.is_some()
+        && request.owner_placement.is_none()
+        && request.endpoint_in_use.is_none()
+        && placement.published.is_none()
+        && found.service.as_ref().is_some_and(|service| service.published().is_some());
+    if !is_orphan || !matches!(error.reason, Reason::WouldDisrupt | Reason::ImmutableField) {
+        return error;
     }
+    let message = format!(
+        "{error} That Service is an orphan of an earlier {}. If nothing uses it, delete it on the infra cluster, and a new one is made.",
+        request.target.owner
+    );
+    Error { message, ..error }
+}
 
-    async fn attempt(&self, Found { place, service, .. }: &Found) -> Result<Done> {
-        let request = &self.request;
-        if !service.as_ref().is_some_and(|service| service.is_owned_by(&request.target.owner)) {
-            self.session.cluster.require_same(request.infra_id.as_ref(), place).await?;
+/// The reply of an Ensure that has written nothing. It has no endpoint.
+fn defer(
+    Prepared { request, found, mut placement, .. }: Prepared,
+    deferral: Deferral,
+) -> (Ensured, Placement) {
+    let mut balancer = describe::absent(&request.target, &found.place, found.as_of);
+    let mut retry_after = None;
+    match (deferral, &found.service) {
+        (Deferral::Settle(left), _) => {
+            retry_after = Some(left);
+            balancer.state = State::Pending;
+            balancer.findings.push(FindingReason::CreatePending.finding(
+                format!(
+                    "An earlier call could still make the {}, so none is made elsewhere yet.",
+                    found.place
+                ),
+                "Wait: this passes by itself within half a minute.",
+            ));
         }
-        self.session
-            .registry
-            .policy()
-            .of(&request.target.owner)
-            .admit(request, service.as_deref())?;
-        if request.spec.gateway.is_some()
-            || service.as_ref().is_some_and(|service| service.binding().is_some())
-        {
-            return Box::pin(self.write_with_routes(place, service.as_ref())).await;
+        (Deferral::Store, None) => {
+            placement.create_token = Some(CreateToken::issue(Timestamp::now()));
         }
-        self.write_service(place, service.as_ref()).await
-    }
-
-    async fn write_with_routes(
-        &self,
-        place: &Place,
-        service: Option<&Arc<Service>>,
-    ) -> Result<Done> {
-        let current = service.map(Arc::as_ref);
-        let request = gateway::prepare(&self.session, &self.request, place, current).await?;
-        let call = Self { request: Arc::new(request), ..self.clone() };
-        let mut done = call.write_service(place, service).await?;
-        // Routes follow only a Service that has taken the request.
-        let Some(written) = done.service.as_ref().filter(|written| {
-            !written.meta.is_deleting()
-                && (self.request.dry_run || written.binding() == call.request.binding)
-        }) else {
-            return Ok(done);
-        };
-        let synced = gateway::write_routes(&self.session, &call.request, written).await?;
-        if done.outcome == EnsureOutcome::Unchanged && !synced.changed.is_empty() {
-            done.outcome = EnsureOutcome::Updated;
-        }
-        done.changed.extend(synced.changed);
-        done.service = synced.service.or(done.service);
-        done.retry_after = done.retry_after.or(synced.retry_after);
-        Ok(done)
-    }
-
-    async fn write_service(&self, place: &Place, service: Option<&Arc<Service>>) -> Result<Done> {
-        let request = &self.request;
-        let Some(current) = service else { return create(self, place).await };
-        let update = plan::update(request, place, current, &self.facts(place, current).await?)?;
-        let mut done = Done { service: Some(current.clone()), ..Done::default() };
-        match update.write {
-            Some((next, patch)) => done = self.patch(place, current, &next, patch).await?,
-            // Routes can change while the Service does not.
-            None if request.binding.is_some() => {}
-            None if update.refusal.is_none() && update.retry_after.is_none() => {
-                current.satisfies.get_or_init(|| self.hash);
+        (Deferral::Store, Some(service)) => {
+            balancer.state = State::Pending;
+            balancer.findings.push(FindingReason::PlacementPending.finding(
+                format!("Nothing was done to {} yet.", found.place),
+                "Store this reply's placement, and call again with it.",
+            ));
+            // Clients already use this address, so record it even if the next call fails.
+            if request.endpoint_in_use.is_some() && placement.is_bound() {
+                placement.published.clone_from(&request.published);
             }
-            None => {}
-        }
-        done.retry_after = done.retry_after.or(update.retry_after);
-        match update.refusal {
-            Some(refusal) => Err(crate::model::Error { retry_after: done.retry_after, ..refusal }),
-            None => Ok(done),
+            if placement.published.is_some() && service.is_owned_by(&request.target.owner) {
+                placement.remember(service);
+            }
         }
     }
+    balancer.published.clone_from(&placement.published);
+    let ensured = Ensured { retry_after, ..Ensured::new(balancer, EnsureOutcome::Deferred) };
+    (ensured, placement)
+}
 
-    async fn facts(&self, place: &Place, current: &Service) -> Result<Facts> {
-        let cluster = &self.session.cluster;
-        let mut facts = Facts { now: Timestamp::now(), ..Facts::default() };
-        if let Some(allocator) = plan::needs_pools(&self.request, current) {
-            let pools = pools::read(&cluster.api, allocator).await;
-            facts.pools = pools.map_err(|failure| {
-                cluster.attempt("`list`", "address pools", place).failed(&failure)
-            })?;
-        }
-        if let Some(address) = plan::lost(&self.request, current) {
-            facts.holder = self.session.holder(current, address).await;
-        }
-        Ok(facts)
+async fn reply(session: &Session, prepared: Prepared, done: Done) -> Result<(Ensured, Placement)> {
+    let Prepared { request, hash, found, mut placement, forfeited, .. } = prepared;
+    let target = &request.target;
+    let Some(mut service) = done.service else {
+        let balancer = describe::absent(target, &found.place, found.as_of);
+        return Ok((
+            Ensured { warnings: done.warnings, ..Ensured::new(balancer, done.outcome) },
+            placement,
+        ));
+    };
+    let is_managed = service.is_owned_by(&target.owner) && !request.dry_run;
+    if is_managed {
+        refusal::store(session, &request, &mut service).await;
+        service = upkeep::record_address(session, service).await;
+        upkeep::follow(session, target, &service);
     }
-
-    async fn patch(
-        &self,
-        place: &Place,
-        current: &Arc<Service>,
-        next: &Service,
-        patch: Patch,
-    ) -> Result<Done> {
-        let cluster = &self.session.cluster;
-        let mode = Mode::of(self.request.dry_run);
-        let unchanged = Done { service: Some(current.clone()), ..Done::default() };
-        // The steps of a recovery change the same fields, and differ in the address that they ask for.
-        let fields = BuildHasherDefault::<DefaultHasher>::default()
-            .hash_one((&patch.changed, &next.spec.load_balancer_ip));
-        let write = Write { request: self.hash, fields };
-        if let Some(backoff) = self.backoff(place, write) {
-            return Ok(Done { retry_after: Some(backoff), ..unchanged });
-        }
-        if next.vm_backends().is_some() && !current.spec.selector.is_empty() {
-            slice_sync::require_writable(&self.session, next).await?;
-        }
-        let path = Kind::SERVICE.one(&place.namespace, &place.service);
-        let written = cluster.api.patch(&path, &current.meta, patch.body, mode).await;
-        let Written::<Service> { object, warnings } = written
-            .map_err(|failure| cluster.attempt("`patch`", "services", place).failed(&failure))?;
-        let adopts = !current.is_owned_by(&self.request.target.owner);
-        let outcome = if adopts { EnsureOutcome::Adopted } else { EnsureOutcome::Updated };
-        if mode == Mode::DryRun {
-            return Ok(Done { outcome, changed: patch.changed, warnings, ..unchanged });
-        }
-        // An admission webhook can undo the whole patch.
-        if object.meta.resource_version == current.meta.resource_version {
-            return Ok(Done { warnings, ..unchanged });
-        }
-        cluster.contests.lock().wrote(key(place), write, Instant::now());
-        let service = Some(cluster.remember(object));
-        Ok(Done { service, outcome, changed: patch.changed, warnings, retry_after: None })
+    if is_managed && service.has_own_slices() {
+        Box::pin(slice_sync::sync(&session.cluster, &service)).await?;
     }
+    let published = request.published.as_ref().filter(|_| !done.released);
+    let mut balancer = session.describe(&service, published, request.view.not_older_than).await;
+    balancer.secret.clone_from(&target.secret);
+    balancer.managed_elsewhere = false;
+    balancer.infra_id = Some(session.infra_id(placement.infra.as_ref()).await);
+    if is_managed && !request.is_plain() {
+        remember(&request, &service, &mut balancer, &mut placement);
+    }
+    if !service.is_owned_by(&target.owner) {
+        // A dry run of a take-over.
+        balancer.findings.extend(session.registry.policy().of(&target.owner).findings(&service));
+    }
+    if request.view.backends {
+        inspect::from_caches(session, &service, request.view.not_older_than.slices, &mut balancer)
+            .await;
+    }
+    let now = Timestamp::now();
+    let mut retry_after = (done.retry_after)
+        .or(address_policy::moving_for(&service, now))
+        .or(address_policy::waiting_for(&request, &service, now));
+    if let Some((finding, left)) =
+        contest::finding(&session.cluster.contests.lock(), &service, hash, Instant::now())
+    {
+        balancer.findings.push(finding);
+        retry_after.get_or_insert(left);
+    }
+    let ensured = Ensured {
+        changed_fields: done.changed,
+        unmanaged_fields: render::unmanaged_fields(&request, &service),
+        warnings: done.warnings,
+        forfeited: forfeited.or(done.forfeited),
+        retry_after,
+        ..Ensured::new(balancer, done.outcome)
+    };
+    Ok((ensured, placement))
+}
 
-    /// How long `write` has to wait because another writer keeps undoing it.
-    pub fn backoff(&self, place: &Place, write: Write) -> Option<Duration> {
-        if self.request.dry_run {
-            return None;
-        }
-        self.session.cluster.contests.lock().backoff(&key(place), write, Instant::now())
+/// Records in `placement` what must outlive `service`, and publishes a newly assigned address.
+fn remember(
+    request: &Ensure,
+    service: &Service,
+    balancer: &mut LoadBalancer,
+    placement: &mut Placement,
+) {
+    if service.meta.is_deleting() {
+        return;
+    }
+    if balancer.published.is_none() && request.endpoint_in_use.is_none() && request.spec.publishes()
+    {
+        balancer.published = address_policy::present(service, balancer, Timestamp::now());
+    }
+    placement.published.clone_from(&balancer.published);
+    placement.infra.clone_from(&balancer.infra_id);
+    if balancer.state == State::Ready {
+        placement.remember(service);
     }
 }
 
-fn rests_on_cache(reason: Reason) -> bool {
-    matches!(
-        reason,
-        Reason::NameTaken
-            | Reason::WouldDisrupt
-            | Reason::ImmutableField
-            | Reason::InfraChanged
-            | Reason::PolicyDenied
-    )
+/// Updates `ensured` with the state after a wait. The spec is not reapplied, since a later Ensure may have
+/// changed it.
+pub async fn finish_wait(
+    session: &Session,
+    request: &Ensure,
+    ensured: &mut Ensured,
+    mut now: LoadBalancer,
+) -> Result<()> {
+    now.placement = std::mem::take(&mut ensured.balancer.placement);
+    now.infra_id = ensured.balancer.infra_id.take();
+    now.published = ensured.balancer.published.take().or(now.published);
+    if request.placement.is_some()
+        && let Some(service) = session
+            .cluster
+            .find(now.place.clone(), Read::NotOlderThan(now.version.service))
+            .await?
+            .service
+        && Some(service.incarnation()) == now.version.incarnation
+    {
+        let mut placement = Placement::read(&now.placement, &request.target.owner, None)?;
+        remember(request, &service, &mut now, &mut placement);
+        now.placement = placement.write();
+    }
+    ensured.balancer = now;
+    Ok(())
 }

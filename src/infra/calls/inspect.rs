@@ -1,19 +1,23 @@
-//! Looks at what is behind a Service: from the caches for `backends`, and afresh for `explain`.
+//! Reads a Service's backends: from the caches for `backends`, and from the API server for `explain`.
 
 use std::sync::Arc;
 
+use super::slice_sync;
 use crate::{
     infra::{
-        Session, backends,
-        cluster::slices_source,
-        observed::{POD, Pod, Slice, cluster_key},
-        service::Service,
+        Session,
+        access::cluster::slices_source,
+        backends::{self, slices},
+        objects::{
+            observed::{POD, Pod, Slice, cluster_key},
+            service::Service,
+        },
     },
-    k8s::{Failure, Key, Record, Source},
-    model::{LoadBalancer, selector_text},
+    k8s::{Failure, Key, Record, Source, cluster_wide_or},
+    model::{Finding, FindingReason, LoadBalancer, Stage, selector_text},
 };
 
-/// Adds the backends to `balancer`, at no request while the watches are up to date.
+/// Adds the backends to `balancer`. Makes no request while the caches are up to date.
 pub async fn from_caches(
     session: &Session,
     service: &Service,
@@ -32,7 +36,7 @@ pub async fn from_caches(
 }
 
 /// Adds the backends to `balancer`, with the pods' own state.
-pub async fn afresh(session: &Session, service: &Service, balancer: &mut LoadBalancer) {
+pub async fn from_api_server(session: &Session, service: &Service, balancer: &mut LoadBalancer) {
     let slices = session.cluster.api.list(&slices_source(service)).await;
     let Some(slices) = count(service, slices, balancer) else { return };
     let pods = listed_pods(session, service).await;
@@ -50,7 +54,36 @@ pub async fn afresh(session: &Session, service: &Service, balancer: &mut LoadBal
     }
 }
 
-/// Returns the slices if they were read and have no ready backend.
+/// Reports EndpointSlices that do not match their VMs, as when no server follows the Service.
+pub async fn compare_with_vms(session: &Session, service: &Service, balancer: &mut LoadBalancer) {
+    if service.vm_backends().is_none() || service.meta.is_deleting() || balancer.backends.is_none()
+    {
+        return;
+    }
+    let cluster = &session.cluster;
+    let place = service.place();
+    let (vmis, slices) =
+        (slice_sync::vmis(cluster, service).await, cluster.slices_of(service, 0).await);
+    let finding = match (vmis, slices) {
+        (Ok(vmis), Ok(slices)) if slices::are_current(service, &vmis, &slices) => return,
+        (Ok(_), Ok(_)) => FindingReason::BackendsStale.finding(
+            format!("The EndpointSlices of {place} do not match its VMs, so traffic can go to the wrong address."),
+            "A server keeps them up from the first call about this load balancer. If this lasts, check that the server and the caller run, or ensure it again.",
+        ),
+        (Err(error), _) => Finding {
+            stage: Stage::Backends,
+            ..FindingReason::CannotInspect.finding(
+                format!("Cannot tell whether the EndpointSlices of {place} match its VMs: {}", error.message),
+                "Correct that.",
+            )
+        },
+        (_, Err(failure)) => backends::cannot_see(&format!("the backends of {place}"), "endpointslices", &failure),
+    };
+    let first = balancer.findings.iter().position(|found| found.stage == Stage::Backends);
+    balancer.findings.insert(first.unwrap_or(balancer.findings.len()), finding);
+}
+
+/// Sets the backend count on `balancer`. Returns the slices if they were read and have no ready backend.
 fn count(
     service: &Service,
     slices: Result<Vec<Arc<Slice>>, Failure>,
@@ -98,17 +131,13 @@ async fn listed_pods(session: &Session, service: &Service) -> Result<Vec<Arc<Pod
     if !here.is_empty() {
         return Ok(here);
     }
-    let mut elsewhere = list("").await;
-    if elsewhere.as_ref().is_err_and(Failure::is_forbidden) {
-        elsewhere = list(&session.default_namespace).await;
-    }
-    match elsewhere {
+    match cluster_wide_or(&session.default_namespace, list).await {
         Err(failure) if failure.is_forbidden() => Ok(Vec::new()),
         pods => Ok(pods?.into_iter().filter(|pod| belongs(session, service, pod)).collect()),
     }
 }
 
-/// A pod in another namespace that has a Service of this name is that Service's.
+/// Whether `pod` is meant for `service`. One in another namespace is not, if a Service there has this name.
 fn belongs(session: &Session, service: &Service, pod: &Pod) -> bool {
     let namespace = &pod.metadata.namespace;
     let has_own_service = || {

@@ -1,4 +1,4 @@
-//! What infralb can use on an infra cluster, and which of it the credentials lack.
+//! The RBAC permissions that infralb uses on an infra cluster, and which of them the credentials lack.
 
 use futures::future::try_join_all;
 use k8s_openapi::api::{
@@ -18,7 +18,7 @@ const REVIEW: Kind =
 const WHO_AM_I: Kind =
     Kind::new("authentication.k8s.io/v1", "SelfSubjectReview", "selfsubjectreviews");
 
-/// What a set of credentials is on its infra cluster.
+/// The identity and the missing permissions of a set of credentials.
 pub struct CheckedCredentials {
     pub api_server: String,
     pub user: Option<String>,
@@ -34,13 +34,27 @@ enum Scope {
     Gateway,
 }
 
-/// The group, the resource, the verbs, where, how bad their lack is, and what is lost.
+/// The API group, resource, verbs and scope, then the severity and the feature lost if they are missing.
 type Use = (&'static str, &'static str, &'static str, Scope, Severity, &'static str);
+
+#[rustfmt::skip]
+const USED_WITH_ONE_HOST: &[Use] = &[
+    (gateway::GROUP, "gateways", "get list watch", Scope::Gateway, Severity::Info, "a name without advertise-host, and what is wrong with the Gateway"),
+];
+
+#[rustfmt::skip]
+const USED_WITH_HOSTNAMES: &[Use] = &[
+    (gateway::GROUP, "gateways", "get list watch", Scope::Gateway, Severity::Error, "web traffic behind a gateway"),
+    (gateway::GROUP, "httproutes", "get list watch create patch delete", Scope::Namespace, Severity::Error, "web traffic behind a gateway"),
+];
 
 #[rustfmt::skip]
 const USED_WITH_GATEWAY: &[Use] = &[
     (gateway::GROUP, "tlsroutes", "get list watch create patch delete", Scope::Namespace, Severity::Error, "a load balancer behind a gateway"),
-    (gateway::GROUP, "gateways", "get list watch", Scope::Gateway, Severity::Info, "a name without advertise-host, and what is wrong with the Gateway"),
+    ("coordination.k8s.io", "leases", "get create delete", Scope::Namespace, Severity::Warning, "keeping a name on the gateway while its Service is missing"),
+    ("coordination.k8s.io", "leases", "get create delete", Scope::Gateway, Severity::Info, "holding a name against other infra namespaces"),
+    (gateway::GROUP, "listenersets", "list watch", Scope::Cluster, Severity::Info, "noticing a ListenerSet that takes a name"),
+    ("", "namespaces", "get", Scope::Cluster, Severity::Info, "choosing between listeners that select namespaces"),
 ];
 
 #[rustfmt::skip]
@@ -54,9 +68,9 @@ const USED: &[Use] = {
         ("", "pods", "list watch", Namespace, Warning, "why a load balancer has no backend"),
         ("discovery.k8s.io", "endpointslices", "create patch delete", Namespace, Info, "VMs as backends: Local policy and backend-interface"),
         ("", "endpoints", "get delete", Namespace, Info, "switching a load balancer to VMs as backends"),
-        ("kubevirt.io", "virtualmachineinstances", "list watch", Namespace, Info, "VMs as backends: Local policy and backend-interface"),
+        ("kubevirt.io", "virtualmachineinstances", "list watch", Namespace, Info, "VMs as backends, and tenant-nodes"),
         ("", "namespaces", "create", Cluster, Info, "creating a missing namespace"),
-        ("", "nodes", "list watch", Cluster, Info, "an endpoint of type NodePort without advertise-host"),
+        ("", "nodes", "list watch", Cluster, Info, "a NodePort endpoint without advertise-host, and Nodes' zones"),
         ("metallb.io", "ipaddresspools", "list", Cluster, Info, "changing the labels of a load balancer that MetalLB serves"),
         ("cilium.io", "ciliumloadbalancerippools", "list", Cluster, Info, "changing the labels of a load balancer that Cilium serves"),
     ]
@@ -67,9 +81,13 @@ pub async fn missing_permissions(
     request: &CheckCredentials,
 ) -> Result<CheckedCredentials> {
     let namespace = session.place(&request.target)?.namespace;
-    let with_gateway = if request.gateway.is_some() { USED_WITH_GATEWAY } else { &[] };
+    let with_gateway = match request.gateway {
+        Some(_) if request.with_hostnames => [USED_WITH_HOSTNAMES, USED_WITH_GATEWAY].concat(),
+        Some(_) => [USED_WITH_ONE_HOST, USED_WITH_GATEWAY].concat(),
+        None => Vec::new(),
+    };
     let mut missing = Vec::new();
-    for &(group, resource, verbs, scope, severity, loses) in USED.iter().chain(with_gateway) {
+    for &(group, resource, verbs, scope, severity, loses) in USED.iter().chain(&with_gateway) {
         let needed_in = match scope {
             Scope::Namespace => Some(namespace.clone()),
             Scope::Cluster => None,

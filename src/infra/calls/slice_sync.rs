@@ -1,54 +1,49 @@
 //! Keeps the EndpointSlices of a Service whose backends are VMs.
 //!
-//! An Ensure brings them up to date, and leaves a task that follows the VMIs from then on. The task
-//! looks its credentials up each time, so it outlives outages and new tokens.
+//! An Ensure brings them up to date, and `upkeep` follows the VMIs from then on.
 
-use std::{
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
-    sync::Arc,
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use serde::de::IgnoredAny;
 use serde_json::json;
-use tokio::{
-    sync::Notify,
-    time::{Instant, timeout},
-};
+use tokio::time::Instant;
 
-use super::{
-    ATTEMPTS,
-    watch::{subscribe, subscribe_to_backends},
-};
+use super::ATTEMPTS;
 use crate::{
     infra::{
-        Session, backends,
-        cluster::{Cluster, Read, slices_source},
-        contest::{Write, slices_key},
-        namespace::Object,
-        observed::{Slice, VMI, Vmi},
-        registry::Following,
-        service::{RETIRING_SLICES, Service},
-        slices::{SliceWrite, is_ours, loses_backends, steps},
+        Session,
+        access::{
+            cluster::{Cluster, Read, slices_source},
+            contest::{Write, slices_key},
+        },
+        backends::{
+            self,
+            slices::{SliceWrite, is_ours, loses_backends, steps},
+        },
+        objects::{
+            observed::{Object, Slice, VMI, Vmi},
+            service::{RETIRING_SLICES, Service},
+        },
+        ownership::management::MANAGEMENT,
     },
     k8s::{Cache, Failure, Key, Kind, Mode, Record},
-    model::{Reason, Result, Target},
+    model::{Place, Reason, Result, hash},
 };
 
 const ENDPOINTS: Kind = Kind::new("v1", "Endpoints", "endpoints");
-const RETRY: Duration = Duration::from_secs(2);
-/// How long a task waits for a Secret that was deleted to come back.
-const SECRET_PATIENCE: Duration = Duration::from_hours(1);
 
-pub async fn start(session: &Session, target: &Target, service: &Service) -> Result<()> {
-    let target = Target { namespace: Some(service.meta.namespace.clone()), ..target.clone() };
-    if session.registry.followed.lock().insert(target.clone(), Following::Asked).is_none() {
-        tokio::spawn(follow(session.clone(), target));
-    }
-    sync(&session.cluster, service).await.map(drop)
+/// Fails if the credentials cannot watch the VMIs and EndpointSlices in `place`. Checked before a
+/// selectorless Service is created.
+pub async fn require_readable(cluster: &Cluster, place: &Place) -> Result<()> {
+    let mut service = Service::default();
+    service.meta.namespace.clone_from(&place.namespace);
+    service.meta.name.clone_from(&place.service);
+    slice_cache(cluster, &service).await?;
+    vmis(cluster, &service).await.map(drop)
 }
 
-/// Fails if the slices of `next` could not be made, or would be empty. Its selector must not be removed then.
+/// Fails if the slices of `next` could not be created, or would be empty. Checked before its selector is
+/// removed.
 pub async fn require_writable(session: &Session, next: &Service) -> Result<()> {
     let cluster = &session.cluster;
     let slices = slice_cache(cluster, next).await?.under(&next.key());
@@ -72,73 +67,8 @@ pub async fn require_writable(session: &Session, next: &Service) -> Result<()> {
     Ok(())
 }
 
-/// Ends when the Service no longer has slices of infralb's, or this owner.
-async fn follow(mut session: Session, target: Target) {
-    let registry = session.registry.clone();
-    let wakeup = Arc::new(Notify::new());
-    let mut last_success = Instant::now();
-    let mut failing = false;
-    loop {
-        registry.followed.lock().insert(target.clone(), Following::Looked);
-        let opened = registry.open(Some(&target.owner.namespace), target.secret.as_ref()).await;
-        let credentials = match opened {
-            Ok(opened) => {
-                session = opened;
-                Ok(())
-            }
-            // While the management cluster is away, the last credentials are the best there are.
-            Err(error) if matches!(error.reason, Reason::InfraUnreachable | Reason::Overloaded) => {
-                Ok(())
-            }
-            Err(error) => Err(error),
-        };
-        let mut subscriptions = Vec::new();
-        let round = async {
-            credentials?;
-            let place = session.place(&target)?;
-            subscriptions = subscribe(&session, &target, &place, &wakeup);
-            subscriptions.extend(subscribe_to_backends(&session, &target, &place, &wakeup));
-            let found = session.locate(&target, Read::NotOlderThan(0), |_| false).await?;
-            match found.service {
-                Some(service) if service.is_owned_by(&target.owner) && service.has_own_slices() => {
-                    sync(&session.cluster, &service).await.map(Some)
-                }
-                _ => Ok(None),
-            }
-        };
-        let pause = match round.await {
-            Ok(Some(backoff)) => {
-                last_success = Instant::now();
-                failing = false;
-                backoff
-            }
-            Err(error)
-                if error.reason != Reason::SecretNotFound
-                    || last_success.elapsed() < SECRET_PATIENCE =>
-            {
-                if !std::mem::replace(&mut failing, true) {
-                    tracing::warn!(%error, "cannot keep the EndpointSlices; trying again");
-                }
-                Some(RETRY)
-            }
-            Ok(None) | Err(_) => {
-                let mut followed = registry.followed.lock();
-                if followed.get(&target) != Some(&Following::Asked) {
-                    followed.remove(&target);
-                    return;
-                }
-                continue;
-            }
-        };
-        match pause {
-            Some(pause) => drop(timeout(pause, wakeup.notified()).await),
-            None => wakeup.notified().await,
-        }
-    }
-}
-
-/// Returns how long it backs off, if another writer keeps undoing its work.
-async fn sync(cluster: &Cluster, service: &Service) -> Result<Option<Duration>> {
+/// Syncs the EndpointSlices. Returns the backoff if another writer keeps reverting them.
+pub async fn sync(cluster: &Cluster, service: &Service) -> Result<Option<Duration>> {
     let cache = slice_cache(cluster, service).await?;
     let is_retiring = service.vm_backends().is_none();
     if !is_retiring
@@ -152,6 +82,7 @@ async fn sync(cluster: &Cluster, service: &Service) -> Result<Option<Duration>> 
     let Some(service) = found
         .service
         .filter(|now| now.meta.uid == service.meta.uid && now.owner() == service.owner())
+        .filter(|now| now.meta.annotation(MANAGEMENT) == service.meta.annotation(MANAGEMENT))
     else {
         return Ok(None);
     };
@@ -164,7 +95,7 @@ async fn sync(cluster: &Cluster, service: &Service) -> Result<Option<Duration>> 
         if let Some(backoff) = cluster.contests.lock().backoff(&key, write, Instant::now()) {
             return Ok(Some(backoff));
         }
-        slices = match take_all(cluster, &service, steps).await {
+        slices = match apply_writes(cluster, &service, steps).await {
             Ok(()) => {
                 cluster.contests.lock().wrote(key, write, Instant::now());
                 cache.under(&service.key())
@@ -178,44 +109,44 @@ async fn sync(cluster: &Cluster, service: &Service) -> Result<Option<Duration>> 
     if service.meta.annotation(RETIRING_SLICES).is_some()
         && !slices.iter().any(|slice| is_ours(slice))
     {
-        let path = Kind::SERVICE.one(&service.meta.namespace, &service.meta.name);
-        let patch = json!({"metadata": {"annotations": {RETIRING_SLICES: null}}});
-        let written = cluster.api.patch(&path, &service.meta, patch, Mode::Store).await;
-        let written = written.map_err(|failure| {
-            cluster.attempt("`patch`", "services", &service.place()).failed(&failure)
-        })?;
-        cluster.remember(written.object);
+        cluster.annotate(&service, json!({RETIRING_SLICES: null})).await?;
     }
     Ok(None)
 }
 
-/// How a step is counted towards a fight.
+/// The key and hash under which `step` is tracked, to detect another writer reverting it.
 fn as_write(service: &Service, step: &SliceWrite) -> (Key, Write) {
     let (verb, body) = match step {
         SliceWrite::Create(manifest) => ("create", Some(manifest)),
         SliceWrite::Patch(_, patch) => ("patch", Some(patch)),
         SliceWrite::Delete(_) => ("delete", None),
     };
-    let fields = BuildHasherDefault::<DefaultHasher>::default().hash_one((
-        &service.meta.uid,
-        service.version(),
-        body,
-    ));
+    let fields = hash(&(&service.meta.uid, service.version(), body));
     (slices_key(service, verb), Write { request: 0, fields })
 }
 
-async fn vmis(cluster: &Cluster, service: &Service) -> Result<Vec<Arc<Vmi>>> {
+pub async fn vmis(cluster: &Cluster, service: &Service) -> Result<Vec<Arc<Vmi>>> {
     if service.vm_backends().is_none() {
         return Ok(Vec::new());
     }
-    let place = service.place();
-    match cluster.vmis.cache(&place.namespace).await {
-        Ok(cache) => Ok(cache.under(&Key::scope(&place.namespace))),
+    vmis_in(cluster, &service.meta.namespace, &service.place()).await
+}
+
+/// `subject` is what needs them, for an error.
+pub async fn vmis_in(
+    cluster: &Cluster,
+    namespace: &str,
+    subject: &(dyn std::fmt::Display + Sync),
+) -> Result<Vec<Arc<Vmi>>> {
+    match cluster.vmis.cache(namespace).await {
+        Ok(cache) => Ok(cache.under(&Key::scope(namespace))),
         Err(failure) if failure.is_unserved() => Err(Reason::InfraRejected.error(format!(
-            "{place} has VMs as backends, but the infra cluster does not serve {}. Install KubeVirt there.",
+            "{subject}: the infra cluster does not serve {}. Install KubeVirt there.",
             VMI.qualified()
         ))),
-        Err(failure) => Err(cluster.attempt("`list` and `watch`", VMI.plural, &place).failed(&failure)),
+        Err(failure) => {
+            Err(cluster.attempt("`list` and `watch`", VMI.plural, subject).failed(&failure))
+        }
     }
 }
 
@@ -233,7 +164,7 @@ async fn read_slices(cluster: &Cluster, service: &Service) -> Result<Vec<Arc<Sli
     })
 }
 
-async fn take_all(cluster: &Cluster, service: &Service, steps: Vec<SliceWrite>) -> Result<()> {
+async fn apply_writes(cluster: &Cluster, service: &Service, steps: Vec<SliceWrite>) -> Result<()> {
     let place = service.place();
     let api = &cluster.api;
     let namespace = &place.namespace;
@@ -251,7 +182,8 @@ async fn take_all(cluster: &Cluster, service: &Service, steps: Vec<SliceWrite>) 
                 patched.map_err(|failure| failed("`patch`", "endpointslices", failure))?.object
             }
             SliceWrite::Delete(slice) => {
-                // Kubernetes would mirror the Endpoints from the time of the selector into a new slice.
+                // Otherwise Kubernetes would mirror the Endpoints left over from the selector into a new
+                // slice.
                 if service.vm_backends().is_some() {
                     let deleted = delete_endpoints(cluster, service).await;
                     deleted

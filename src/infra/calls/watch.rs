@@ -7,19 +7,23 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::inspect;
+use super::{
+    inspect,
+    subscriptions::{subscribe, subscribe_to_backends},
+    upkeep,
+};
 use crate::{
     infra::{
         Session,
-        cluster::{self, Read},
-        contest, describe,
-        observed::cluster_key,
+        access::{cluster::Read, contest},
+        diagnosis::describe,
+        objects::observed::cluster_key,
     },
-    k8s::{Key, Subscription},
+    k8s::Subscription,
     model::{FindingReason, LoadBalancer, Place, Reason, Result, Target, Version, Watch},
 };
 
-/// How soon to look again at something that could not be watched.
+/// The poll interval for state that no watch covers.
 const POLL: Duration = Duration::from_secs(5);
 
 pub struct Watcher {
@@ -31,7 +35,7 @@ pub struct Watcher {
     backends: bool,
     /// Held while the Service has no backend, whose VMs may turn up in another namespace.
     pod_changes: Option<Subscription>,
-    /// Whether the last look showed something that no watch follows.
+    /// Whether the last read depended on state that no watch covers.
     polls: bool,
 }
 
@@ -73,27 +77,33 @@ impl Watcher {
                 .attempt("`list` and `watch`", "services", &self.place)
                 .failed(&failure));
         }
-        let found = self.session.locate(&self.target, Read::NotOlderThan(0), |_| true).await?;
+        let found =
+            self.session.find_service(&self.target, Read::NotOlderThan(0), |_| true).await?;
         let Some(service) = found.service else {
             return Ok(describe::absent(&self.target, &self.place, found.as_of));
         };
+        let service = upkeep::on_read(&self.session, &self.target, service).await;
         let mut balancer = self.session.describe(&service, None, Version::default()).await;
         if self.backends {
             let pods = cluster_key(&service.spec.selector);
             self.pod_changes = pods.map(|key| cluster.pod_signals.subscribe(key, &self.wakeup));
             inspect::from_caches(&self.session, &service, 0, &mut balancer).await;
             self.pod_changes.take_if(|_| balancer.backends.is_none_or(|count| count.total > 0));
-            let fight = contest::slices_finding(&cluster.contests.lock(), &service, Instant::now());
-            if let Some((finding, _)) = fight {
+            let contested =
+                contest::slices_finding(&cluster.contests.lock(), &service, Instant::now());
+            if let Some((finding, _)) = contested {
                 balancer.findings.push(finding);
-                // Nothing announces its end.
+                // No watch event marks the end of a conflict.
                 self.polls = true;
             }
         }
         self.polls |= balancer.findings.iter().any(|finding| {
             matches!(
                 finding.reason,
-                FindingReason::CannotInspect | FindingReason::AddressUnavailable
+                FindingReason::CannotInspect
+                    | FindingReason::AddressUnavailable
+                    | FindingReason::OverQuota
+                    | FindingReason::SharingConflict
             )
         });
         Ok(LoadBalancer { secret: self.target.secret.clone(), ..balancer })
@@ -113,44 +123,17 @@ impl Watcher {
         let Some(secret) = &self.target.secret else { return Ok(()) };
         let registry = &self.session.registry;
         self.polls = registry.secrets.watch(secret).await.is_err();
-        let why = match registry.open(Some(&self.target.owner.namespace), Some(secret)).await {
-            Ok(now)
-                if Arc::ptr_eq(&now.cluster, &self.session.cluster)
-                    && now.place(&self.target).is_ok_and(|place| place == self.place) =>
-            {
-                return Ok(());
-            }
-            Ok(_) => format!("{secret} has changed. Call again."),
-            Err(error) => error.message,
-        };
+        let why =
+            match Session::open(registry, Some(&self.target.owner.namespace), Some(secret)).await {
+                Ok(now)
+                    if Arc::ptr_eq(&now.cluster, &self.session.cluster)
+                        && now.place(&self.target).is_ok_and(|place| place == self.place) =>
+                {
+                    return Ok(());
+                }
+                Ok(_) => format!("{secret} has changed. Call again."),
+                Err(error) => error.message,
+            };
         Err(Reason::WatchEnded.error(format!("{} can no longer be followed: {why}", self.place)))
     }
-}
-
-/// Has `wakeup` notified of changes to the Service of `target`, and to its Secret.
-pub(super) fn subscribe(
-    session: &Session,
-    target: &Target,
-    place: &Place,
-    wakeup: &Arc<Notify>,
-) -> Vec<Subscription> {
-    let services = keys(target, place).map(|key| session.cluster.signals.subscribe(key, wakeup));
-    let secret =
-        target.secret.as_ref().map(|secret| session.registry.secrets.subscribe(secret, wakeup));
-    services.chain(secret).collect()
-}
-
-/// The same for its EndpointSlices, and the VMIs of its namespace.
-pub(super) fn subscribe_to_backends(
-    session: &Session,
-    target: &Target,
-    place: &Place,
-    wakeup: &Arc<Notify>,
-) -> impl Iterator<Item = Subscription> {
-    keys(target, place).map(|key| session.cluster.backend_signals.subscribe(key, wakeup))
-}
-
-fn keys(target: &Target, place: &Place) -> impl Iterator<Item = Key> + use<> {
-    let underived = Session::underived_place(target, place);
-    [cluster::key(place)].into_iter().chain(underived.as_ref().map(cluster::key))
 }

@@ -1,16 +1,21 @@
 //! Says whether a gateway carries a load balancer's traffic, or why not: observations → findings.
 
 use super::{
-    caches::{Routes, SeenGateway},
-    objects::{Condition, Gateway},
-    routes::{HostClaim, Wanted},
+    caches::{Caches, SeenGateway, seen},
+    listeners::{Attachment, attachment},
+    objects::{Condition, Gateway, Listener, Reference},
+    routes::{HostClaim, Routes, Wanted},
 };
 use crate::{
-    infra::describe::cannot_inspect,
-    model::{Finding, FindingReason, Severity, Stage, text::relay},
+    infra::{diagnosis::describe::cannot_inspect, objects::service::Service},
+    k8s::Failure,
+    model::{Finding, FindingReason, Phase, RouteKind, Severity, Stage, text::relay},
 };
 
-/// What keeps the routes from being accepted, the likeliest cause first. Empty once they all are.
+/// With many names, one cause would otherwise be reported for each.
+const MAX_OBSTACLES: usize = 10;
+
+/// What keeps the routes from carrying traffic, the likeliest cause first. Empty once they all do.
 pub fn obstacles(claim: &HostClaim, gateway: &SeenGateway, routes: &Routes) -> Vec<Finding> {
     let name = &claim.binding.gateway;
     if matches!(gateway, Ok(None)) {
@@ -19,15 +24,39 @@ pub fn obstacles(claim: &HostClaim, gateway: &SeenGateway, routes: &Routes) -> V
             "Create it, or correct its namespace and name.",
         )];
     }
-    let Some(host) = &claim.binding.host else { return vec![nameless(claim, gateway)] };
-    let gateway = gateway.as_ref().ok().and_then(Option::as_deref);
+    if claim.binding.host.is_none() {
+        return vec![nameless(claim, gateway)];
+    }
+    let gateway = seen(gateway);
     let mut findings = Vec::new();
-    for wanted in &claim.wanted {
-        let finding = obstacle(claim, host, wanted, gateway, routes);
+    for finding in claim.wanted.iter().filter_map(|wanted| obstacle(claim, wanted, gateway, routes))
+    {
         // A Gateway that is down is one cause, however many ports there are.
-        findings.extend(finding.filter(|finding| !findings.contains(finding)));
+        if !findings.contains(&finding) {
+            findings.push(finding);
+        }
+    }
+    findings.sort_by_key(|finding| finding.reason == FindingReason::NoProviderResponse);
+    findings.truncate(MAX_OBSTACLES);
+    let lacks_address = gateway.is_some_and(|gateway| gateway.ingress().is_empty());
+    if findings.is_empty() && claim.binding.web.is_some() && lacks_address {
+        findings.push(FindingReason::GatewayNotReady.finding(
+            format!("The Gateway {name} has no address in its status."),
+            "Have its controller report one. Traefik needs its option statusaddress for that.",
+        ));
     }
     findings
+}
+
+/// Whether the routes of `service` are known not to work. It starts no watch and makes no request.
+pub fn has_cached_obstacle(caches: &Caches, service: &Service) -> bool {
+    let Some(binding) = service.binding().filter(|binding| binding.phase == Phase::Behind) else {
+        return false;
+    };
+    let claim = HostClaim::of(service, binding);
+    let unread = Err(Failure::Unreachable(String::new()));
+    let routes = caches.cached_routes(&claim).map(|own| Routes { own, ..Routes::default() });
+    routes.is_some_and(|routes| !obstacles(&claim, &unread, &routes).is_empty())
 }
 
 fn nameless(claim: &HostClaim, gateway: &SeenGateway) -> Finding {
@@ -39,7 +68,7 @@ fn nameless(claim: &HostClaim, gateway: &SeenGateway) -> Finding {
             let remedy = format!("{} Or give the name with advertise-host.", finding.remedy);
             Finding { remedy, stage: Stage::Route, ..finding }
         }
-        Ok(Some(gateway)) if gateway.spec.listeners.iter().any(|listener| listener.suffix().is_some()) => {
+        Ok(Some(gateway)) if claim.binding.web.is_some() || gateway.spec.listeners.iter().any(|listener| listener.suffix().is_some()) => {
             route_missing(format!("{} has no routes on the Gateway {name} yet.", claim.place))
         }
         Ok(_) => FindingReason::GatewayNotReady.finding(
@@ -58,30 +87,60 @@ fn route_missing(message: String) -> Finding {
 
 fn obstacle(
     claim: &HostClaim,
-    host: &str,
-    Wanted { name, port }: &Wanted,
+    wanted: &Wanted,
     gateway: Option<&Gateway>,
     routes: &Routes,
 ) -> Option<Finding> {
     let reference = &claim.binding.gateway;
-    let title = format!("TLSRoute {}/{name}", claim.place.namespace);
-    let route = routes.own.iter().find(|route| route.metadata.name == *name);
-    let Some(route) = route.filter(|route| claim.is_carried_by(route, *port)) else {
+    let Wanted { name, host, port, kind } = wanted;
+    let title = format!("{kind} {}/{name}", claim.place.namespace);
+    let protocol = match kind {
+        RouteKind::Http => "protocol HTTP",
+        RouteKind::Tls => "protocol TLS and tls.mode Passthrough",
+    };
+    let route = wanted.find(&routes.own).filter(|route| claim.is_carried_by(route, wanted));
+    let Some(route) = route else {
         return Some(route_missing(format!(
             "The {title}, for {host}:{port}, is missing or has been edited."
         )));
     };
-    if let Some(finding) = gateway.and_then(|gateway| terminates(claim, gateway, host, *port)) {
-        return Some(finding);
-    }
-    let verdict = route.verdict(reference);
+    let namespace = claim.place.namespace.as_str();
+    let attached = gateway.map(|gateway| {
+        attachment(gateway, &Reference::default(), namespace.into(), host, (*port, *kind))
+    });
+    let broken_listener = match (gateway, &attached) {
+        (_, Some(Attachment::Terminated(listener))) => return Some(terminates(claim, listener)),
+        (_, Some(Attachment::Shadowed(namespace, set))) => {
+            let finding = FindingReason::Contested.finding(
+                format!("The ListenerSet {namespace}/{set} has a listener for {host}:{port} on the Gateway {reference}, which takes the traffic of {}.", claim.place),
+                "Remove that listener, or narrow the Gateway's allowedListeners.",
+            );
+            return Some(Finding { severity: Severity::Error, stage: Stage::Route, ..finding });
+        }
+        (Some(gateway), Some(Attachment::On(listener))) => {
+            broken_listener(claim, gateway, listener)
+        }
+        _ => None,
+    };
+    let broken = || gateway.and_then(|gateway| broken(claim, gateway));
+    let verdict = route.accepted_condition(reference);
+    // A route's status can be from before the Gateway was edited, or made again.
     if verdict.is_some_and(|verdict| verdict.status == "True") {
-        return None;
+        let remedy = format!(
+            "Give it a listener for port {port}, with {protocol}, whose hostname covers {host} and whose allowedRoutes admit the namespace {namespace}."
+        );
+        let message = format!(
+            "The Gateway {reference} no longer has a listener that takes the {title}, for {host}:{port}."
+        );
+        return match attached {
+            None | Some(Attachment::On(_)) => broken_listener.or_else(broken),
+            Some(_) => Some(FindingReason::GatewayNotReady.finding(message, remedy)),
+        };
     }
     if let Some(verdict) = verdict.filter(|verdict| verdict.status == "False") {
         let remedy = match verdict.reason.as_str() {
             "NotAllowedByListeners" => format!(
-                "Let the listener for port {port} admit TLSRoutes from the namespace {}, with its allowedRoutes.",
+                "Let the listener for port {port} admit {kind}s from the namespace {}, with its allowedRoutes.",
                 claim.place.namespace
             ),
             "NoMatchingListenerHostname" => {
@@ -90,86 +149,88 @@ fn obstacle(
                 )
             }
             "NoMatchingParent" => {
-                format!(
-                    "Add a listener for port {port} to the Gateway, with protocol TLS and tls.mode Passthrough."
-                )
+                format!("Add a listener for port {port} to the Gateway, with {protocol}.")
             }
             _ => "Correct what the gateway names. Its controller's log can say more.".into(),
         };
         let message = format!(
             "The Gateway {reference} refuses the {title}, for {host}:{port}, with {}.",
-            words(verdict)
+            condition_text(verdict)
         );
-        // A listener that is broken also refuses its routes, for a reason that misleads.
-        let broken = gateway.and_then(|gateway| broken_listener(claim, gateway, host, *port));
-        return broken.or(Some(FindingReason::RouteNotAccepted.finding(message, remedy)));
+        // A broken listener also rejects its routes, with a misleading reason, so report the listener
+        // instead.
+        return broken_listener.or(Some(FindingReason::RouteNotAccepted.finding(message, remedy)));
     }
-    if let Some(gateway) = gateway
-        && let Some(finding) =
-            broken_listener(claim, gateway, host, *port).or(broken(claim, gateway))
-    {
+    if let Some(finding) = broken_listener.or_else(broken) {
         return Some(finding);
     }
     let silence = FindingReason::NoProviderResponse.finding(
         format!("Nothing has accepted or refused the routes of {} to the Gateway {reference}.", claim.place),
-        "Check that the Gateway exists, and that its controller runs, supports TLSRoute and watches that namespace.",
+        format!("Check that the Gateway exists, and that its controller runs, supports {kind} and watches that namespace."),
     );
     Some(Finding { stage: Stage::Route, ..silence })
 }
 
-/// What is wrong with a gateway that has accepted the routes all the same.
-pub fn warnings(claim: &HostClaim, gateway: &SeenGateway) -> Option<Finding> {
-    let gateway = gateway.as_ref().ok()?.as_deref()?;
-    let host = claim.binding.host.as_ref()?;
-    let mut wanted = claim.wanted.iter();
-    let own = wanted.find_map(|wanted| broken_listener(claim, gateway, host, wanted.port));
-    // The Gateway's own conditions can be about a listener that this load balancer does not use.
-    own.or(broken(claim, gateway).map(|finding| Finding { severity: Severity::Warning, ..finding }))
+/// Whether a migration can drop the old address: no obstacles, and the Gateway's `observedGeneration` is
+/// current.
+pub fn works(claim: &HostClaim, gateway: &SeenGateway, routes: &Routes) -> bool {
+    let is_current = |gateway: &Gateway| {
+        let mut observed =
+            gateway.status.conditions.iter().filter_map(|condition| condition.observed_generation);
+        observed.all(|seen| Some(seen) >= gateway.metadata.generation)
+    };
+    obstacles(claim, gateway, routes).is_empty() && seen(gateway).is_none_or(is_current)
 }
 
-/// A gateway can accept a route on a listener that ends TLS, and client certificates then fail.
-fn terminates(claim: &HostClaim, gateway: &Gateway, host: &str, port: u16) -> Option<Finding> {
-    let listeners = gateway.spec.listeners.iter();
-    let serving = listeners.filter(|listener| listener.port == port && listener.serves(host));
-    let listener =
-        serving.max_by_key(|listener| (listener.hostname == host, listener.hostname.len()))?;
-    (!listener.is_passthrough()).then(|| {
-        FindingReason::GatewayNotReady.finding(
-            format!(
-                "The listener {} of the Gateway {}, for port {port}, does not pass TLS through.",
-                relay(&listener.name),
-                claim.binding.gateway
-            ),
-            "Give it protocol TLS and tls.mode Passthrough, or use another port.",
-        )
-    })
+/// A gateway can accept a route on a listener that terminates TLS, which breaks client certificates.
+fn terminates(claim: &HostClaim, listener: &Listener) -> Finding {
+    FindingReason::GatewayNotReady.finding(
+        format!(
+            "The listener {} of the Gateway {}, for port {}, does not pass TLS through.",
+            relay(&listener.name),
+            claim.binding.gateway,
+            listener.port
+        ),
+        "Give it protocol TLS and tls.mode Passthrough, or use another port.",
+    )
 }
 
-fn broken_listener(claim: &HostClaim, gateway: &Gateway, host: &str, port: u16) -> Option<Finding> {
-    let mut listeners = gateway.spec.listeners.iter();
-    let listener = listeners.find(|listener| listener.port == port && listener.serves(host))?;
+fn broken_listener(claim: &HostClaim, gateway: &Gateway, listener: &Listener) -> Option<Finding> {
+    let port = listener.port;
     let status = gateway.status.listeners.iter().find(|status| status.name == listener.name)?;
     let condition = unmet(&status.conditions)?;
     Some(FindingReason::GatewayNotReady.finding(
-        format!("The listener {} of the Gateway {}, for port {port}, is not ready: {}.", relay(&listener.name), claim.binding.gateway, words(condition)),
+        format!("The listener {} of the Gateway {}, for port {port}, is not ready: {}.", relay(&listener.name), claim.binding.gateway, condition_text(condition)),
         "Correct what it names. Some gateways, such as Traefik, need the port in their own configuration too.",
     ))
 }
 
 fn broken(claim: &HostClaim, gateway: &Gateway) -> Option<Finding> {
-    let condition = unmet(&gateway.status.conditions)?;
+    let conditions = &gateway.status.conditions;
+    // `ListenersNotValid` can refer to an unrelated listener. This load balancer's is checked separately.
+    let blames_listeners =
+        conditions.iter().any(|condition| condition.reason == "ListenersNotValid")
+            && conditions.iter().all(|condition| !condition.reason.starts_with("Address"));
+    let why = match unmet(conditions) {
+        _ if blames_listeners => return None,
+        Some(condition) => condition_text(condition),
+        None if conditions.iter().any(|condition| condition.kind == "Programmed") => return None,
+        None => "no controller has programmed it".into(),
+    };
     Some(FindingReason::GatewayNotReady.finding(
-        format!("The Gateway {} is not ready: {}.", claim.binding.gateway, words(condition)),
-        "Check its gatewayClassName, and that the controller of that class runs.",
+        format!("The Gateway {} is not ready: {why}.", claim.binding.gateway),
+        "Check its gatewayClassName and its address, and that the controller of that class runs.",
     ))
 }
 
 fn unmet(conditions: &[Condition]) -> Option<&Condition> {
     conditions.iter().find(|condition| {
-        ["Accepted", "Programmed"].contains(&condition.kind.as_str()) && condition.status != "True"
+        (["Accepted", "Programmed"].contains(&condition.kind.as_str())
+            && condition.status != "True")
+            || (condition.kind == "Conflicted" && condition.status == "True")
     })
 }
 
-fn words(Condition { reason, message, .. }: &Condition) -> String {
+fn condition_text(Condition { reason, message, .. }: &Condition) -> String {
     if message.is_empty() { relay(reason) } else { relay(&format!("{reason} ({message})")) }
 }

@@ -1,21 +1,29 @@
-//! Chooses the name that a load balancer has on its gateway, and says whether its owner may have it.
+//! Chooses the one name that a control plane has on its gateway, and says whether its owner may have it.
 
-use super::{caches::SeenGateway, objects::Listener};
+use super::{
+    caches::{SeenGateway, seen},
+    listeners::{Attachment, Origin, attachment},
+    objects::{Listener, Reference},
+};
 use crate::{
     infra::{
+        address::selection::SELECTORS,
+        objects::service::{ADVERTISE_HOST, Service},
         policy::OwnerPolicy,
-        provider::selection::SELECTORS,
-        service::{ADVERTISE_HOST, Service},
     },
-    model::{Endpoint, Ensure, GatewayRef, IpFamily, Place, Reason, Result, text::quote},
+    model::{
+        Endpoint, Ensure, Error, GatewayRef, IpFamily, Place, Reason, Result, RouteKind,
+        name::normalize_host, text::quote,
+    },
 };
 
-/// A request for a place behind `gateway`, and what is known around it.
+/// The inputs for choosing a load balancer's hostname on `gateway`.
 pub struct Naming<'a> {
     pub request: &'a Ensure,
     pub place: &'a Place,
     pub gateway: &'a GatewayRef,
     pub seen: &'a SeenGateway,
+    pub origin: Origin<'a>,
     /// The Service, if it is this owner's.
     pub current: Option<&'a Service>,
     pub policy: OwnerPolicy<'a>,
@@ -27,36 +35,37 @@ pub fn in_use(request: &Ensure) -> Option<&Endpoint> {
     published.or(request.endpoint_in_use.as_ref())
 }
 
-/// As a route has to spell it.
-fn normal(host: &str) -> String {
-    host.trim_end_matches('.').to_ascii_lowercase()
+/// `None` unless `host` is too long for DNS. `remedy` says how to shorten it.
+pub fn too_long(host: &str, remedy: &str) -> Option<Error> {
+    (host.len() > 253 || host.split('.').any(|label| label.len() > 63)).then(|| {
+        Reason::InvalidField.error(format!(
+            "{} is too long for a DNS name, which has 63 characters between dots and 253 in all. {remedy}",
+            quote(host)
+        ))
+    })
 }
 
 impl Naming<'_> {
-    /// `None` while nothing shows how the name has to end.
+    /// The hostname. `None` while no wildcard listener gives a domain suffix.
     pub fn host(&self) -> Result<Option<String>> {
+        if self.current.and_then(Service::binding).is_some_and(|stored| stored.web.is_some()) {
+            return Err(Reason::ImmutableField.error(format!(
+                "{} was not changed, because it has gateway_hostnames and the request has none. Send them again, or take it off the gateway first.",
+                self.place
+            )));
+        }
         self.refuse_address_annotations()?;
         let host = self.choose();
         self.keeps_endpoint(host.as_deref())?;
-        let Some(host) = host else { return Ok(None) };
-        if host.len() > 253 || host.split('.').any(|label| label.len() > 63) {
-            return Err(Reason::InvalidField.error(format!(
-                "{} is too long for a DNS name, which has 63 characters between dots and 253 in all. Choose a shorter one with advertise-host.",
-                quote(&host)
-            )));
-        }
-        // A new policy or listener takes no name away.
-        if self.stored_on_this_gateway().as_ref() != Some(&host) {
-            self.admit(&host)?;
-        }
-        Ok(Some(host))
+        let remedy = "Choose a shorter one with advertise-host.";
+        host.as_ref().and_then(|host| too_long(host, remedy)).map_or(Ok(host), Err)
     }
 
-    pub fn stored_on_this_gateway(&self) -> Option<String> {
+    fn stored_on_this_gateway(&self) -> Option<String> {
         self.current?.binding().filter(|stored| stored.gateway == *self.gateway)?.host
     }
 
-    fn refuse_address_annotations(&self) -> Result<()> {
+    pub(super) fn refuse_address_annotations(&self) -> Result<()> {
         let mut keys =
             SELECTORS.iter().filter(|row| row.names_addresses()).flat_map(|row| row.keys);
         match keys.find(|key| self.request.spec.annotations.contains_key(**key)) {
@@ -74,7 +83,7 @@ impl Naming<'_> {
         if let Some(chosen) =
             spec.advertise_host.as_ref().or(name_in_use.map(|endpoint| &endpoint.host))
         {
-            return Some(normal(chosen));
+            return Some(normalize_host(chosen));
         }
         let prefix = spec.gateway_host_prefix.as_ref().unwrap_or(&target.name);
         let start = format!("{prefix}.{}", target.owner.namespace);
@@ -86,24 +95,37 @@ impl Naming<'_> {
         {
             return Some(stored);
         }
-        // Another port's listener will do: the gateway then says which one is missing.
+        // Fall back to a listener on another port, or one that rejects the route: the route's status then
+        // explains the problem.
         let front = spec.ports.first()?.number;
-        let wildcards = self.listeners().iter().filter(|listener| listener.suffix().is_some());
-        match wildcards.min_by_key(|listener| listener.port != front).and_then(Listener::suffix) {
-            Some(suffix) => Some(format!("{start}{suffix}")),
+        let hosts = self
+            .listeners()
+            .iter()
+            .filter_map(|listener| Some((format!("{start}{}", listener.suffix()?), listener.port)));
+        let is_attached = |host: &str| {
+            let attached = seen(self.seen).map(|gateway| {
+                attachment(
+                    gateway,
+                    &Reference::default(),
+                    self.origin,
+                    host,
+                    (front, RouteKind::Tls),
+                )
+            });
+            matches!(attached, Some(Attachment::On(_) | Attachment::Shadowed(..)))
+        };
+        match hosts.min_by_key(|(host, port)| (!is_attached(host), *port != front)) {
+            Some((host, _)) => Some(host),
             None => self.current?.binding()?.host,
         }
     }
 
-    fn listeners(&self) -> &[Listener] {
-        match self.seen {
-            Ok(Some(gateway)) => &gateway.spec.listeners,
-            _ => &[],
-        }
+    pub(super) fn listeners(&self) -> &[Listener] {
+        seen(self.seen).map_or(&[], |gateway| &gateway.spec.listeners)
     }
 
-    /// A gateway picks the route by the name that the client asks for, so no other endpoint works.
-    fn keeps_endpoint(&self, host: Option<&str>) -> Result<()> {
+    /// A gateway routes by name, so the endpoint in use must be the route's hostname.
+    pub(super) fn keeps_endpoint(&self, host: Option<&str>) -> Result<()> {
         let Some(endpoint) = in_use(self.request) else { return Ok(()) };
         let is_services_own =
             self.request.published.as_ref().is_some_and(|published| !published.kind.is_name());
@@ -122,8 +144,9 @@ impl Naming<'_> {
         )))
     }
 
-    /// The owner's namespace has to stand where no other namespace's names have it.
-    fn admit(&self, host: &str) -> Result<()> {
+    /// Requires the owner's namespace as the label just before the listener's suffix, so that no two
+    /// namespaces can claim one hostname. The policy can allow other hostnames.
+    pub fn admit(&self, host: &str) -> Result<()> {
         let owner = &self.request.target.owner;
         let namespace = &owner.namespace;
         if self.policy.allows_hostname(host) {
@@ -139,7 +162,8 @@ impl Naming<'_> {
             None if matches!(self.seen, Ok(Some(_))) => {
                 "Give the Gateway a passthrough listener with a wildcard hostname".into()
             }
-            // Where the listener's part begins is unknown, so only this place is safe.
+            // The listener's suffix is unknown, so only the second label is a safe position for the
+            // namespace.
             None if host.split('.').nth(1) == Some(namespace) => return Ok(()),
             None => format!(
                 "That Gateway is missing or cannot be read, so use a name of the form NAME.{namespace}.DOMAIN"

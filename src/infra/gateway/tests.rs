@@ -4,17 +4,18 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::{
-    caches::{Routes, SeenGateway},
+    caches::SeenGateway,
     findings::obstacles,
     host::Naming,
     objects::ROUTE_VERSIONS,
-    routes::{HostClaim, RouteWrite},
+    routes::{HostClaim, RouteWrite, Routes, Served},
 };
 use crate::{
     infra::Policy,
     k8s::Failure,
     model::{
-        Binding, Ensure, FindingReason, GatewayRef, Owner, Phase, Place, Port, Reason, Spec, Target,
+        Binding, Ensure, FindingReason, GatewayRef, Owner, Phase, Place, Port, Reason, RouteKind,
+        Spec, Target,
     },
 };
 
@@ -31,9 +32,9 @@ fn place() -> Place {
 #[expect(clippy::unnecessary_wraps, reason = "as it is seen")]
 fn gateway(listeners: &[(u16, &str, &str)]) -> SeenGateway {
     let listeners = listeners.iter().map(|(port, hostname, mode)| {
-        json!({"port": port, "hostname": hostname, "protocol": "TLS", "tls": {"mode": mode}})
+        json!({"port": port, "hostname": hostname, "protocol": "TLS", "tls": {"mode": mode}, "allowedRoutes": {"namespaces": {"from": "All"}}})
     });
-    Ok(serde_json::from_value(json!({"spec": {"listeners": listeners.collect::<Vec<_>>()}}))
+    Ok(serde_json::from_value(json!({"spec": {"listeners": listeners.collect::<Vec<_>>()}, "status": {"conditions": [{"type": "Programmed", "status": "True"}]}}))
         .unwrap())
 }
 
@@ -63,10 +64,14 @@ fn host(
         place: &place(),
         gateway: &reference(),
         seen,
+        origin: "vms".into(),
         current: None,
         policy: policy.of(&owner),
     };
-    naming.host().map_err(|error| error.reason)
+    let admitted = |host: Option<String>| {
+        host.as_ref().map_or(Ok(()), |host| naming.admit(host)).map(|()| host)
+    };
+    naming.host().and_then(admitted).map_err(|error| error.reason)
 }
 
 #[test]
@@ -109,7 +114,8 @@ proptest! {
 }
 
 fn claim() -> HostClaim {
-    let binding = Binding { gateway: reference(), host: Some(HOST.into()), phase: Phase::Behind };
+    let binding =
+        Binding { gateway: reference(), host: Some(HOST.into()), phase: Phase::Behind, web: None };
     HostClaim::new(place(), "Test/lab/prod".into(), "uid-1", binding, &[6443])
 }
 
@@ -118,12 +124,14 @@ fn sorted(manifests: &[Value]) -> Routes {
         .iter()
         .map(|manifest| Arc::new(serde_json::from_value(manifest.clone()).unwrap()));
     let (own, others) = routes.partition(|route: &Arc<_>| claim().owns(route));
-    Routes { kind: ROUTE_VERSIONS[0], own, others, as_of: 0 }
+    let served = [(RouteKind::Tls, Served { version: ROUTE_VERSIONS[0], as_of: 0 })].into();
+    Routes { served, own, others }
 }
 
 /// The route that infralb makes, at generation 2, with `condition` from its gateway.
 fn stored(condition: &Value) -> Value {
-    let Some(RouteWrite::Create { mut manifest, .. }) = claim().steps(&sorted(&[])).pop() else {
+    let Some(RouteWrite::Create { mut manifest, .. }) = claim().steps(&sorted(&[]), false).pop()
+    else {
         panic!("no create")
     };
     manifest["metadata"]["namespace"] = "vms".into();
@@ -141,7 +149,7 @@ fn what_is_stored_matches_the_format() {
     let route = stored(&accepted("True", 2));
     assert_eq!(route["metadata"]["name"], "prod-6443-14a0fbc042");
     assert_eq!(route["metadata"]["labels"]["infralb.io/service"], "prod-lb");
-    assert!(claim().steps(&sorted(&[route])).is_empty());
+    assert!(claim().steps(&sorted(&[route]), true).is_empty());
     let binding =
         json!({"gateway": {"namespace": "edge", "name": "main"}, "host": HOST, "phase": "Behind"});
     assert_eq!(json!(claim().binding), binding);
@@ -158,6 +166,11 @@ fn only_a_present_acceptance_on_a_passthrough_listener_counts() {
         (&nested(), accepted("False", 2), Some(RouteNotAccepted)),
         (&nested(), json!({"type": "ResolvedRefs", "status": "True"}), Some(NoProviderResponse)),
         (&ending, accepted("True", 2), Some(GatewayNotReady)),
+        (
+            &gateway(&[(443, "*.k8s.test", "Passthrough")]),
+            accepted("True", 2),
+            Some(GatewayNotReady),
+        ),
         (&Ok(None), accepted("True", 2), Some(GatewayNotFound)),
     ] {
         let findings = obstacles(&claim(), seen, &sorted(&[stored(&condition)]));
@@ -166,38 +179,22 @@ fn only_a_present_acceptance_on_a_passthrough_listener_counts() {
 }
 
 #[test]
-fn anothers_route_holds_a_name_in_the_namespace_or_on_the_gateway() {
+fn anothers_route_of_infralbs_holds_a_name_on_any_port_of_the_gateway() {
     for (namespace, gateway, port, verdict, holds, duplicates) in [
         ("vms", "main", 6443, "True", true, true),
-        ("vms", "other", 6443, "True", true, false),
+        ("vms", "other", 6443, "True", false, false),
         ("far", "main", 6443, "True", true, true),
         ("far", "main", 443, "True", true, false),
         ("far", "main", 6443, "False", false, false),
         ("far", "other", 6443, "True", false, false),
     ] {
         let mut route = stored(&accepted(verdict, 2));
-        route["metadata"] = json!({"namespace": namespace, "name": "theirs", "generation": 2});
+        route["metadata"] = json!({"namespace": namespace, "name": "theirs", "generation": 2, "labels": {"infralb.io/service": "theirs"}});
         route["spec"]["parentRefs"] = json!([{"namespace": "edge", "name": gateway, "port": port}]);
         let routes = sorted(&[route]);
-        let found = (claim().holder(&routes).is_some(), claim().duplicate(&routes).is_some());
+        let claim = claim();
+        let duplicate = claim.duplicate(&claim.wanted[0], &routes, None);
+        let found = (claim.holder(HOST, &routes, None).is_some(), duplicate.is_some());
         assert_eq!(found, (holds, duplicates), "{namespace} {gateway} {port} {verdict}");
-    }
-}
-
-#[test]
-fn of_two_routes_that_infralb_made_for_one_name_the_later_yields() {
-    let made = |namespace: &str, second: u8| {
-        let mut route = stored(&accepted("True", 2));
-        route["metadata"]["namespace"] = namespace.into();
-        route["metadata"]["creationTimestamp"] = format!("2026-01-01T00:00:0{second}Z").into();
-        route
-    };
-    for (other, yields) in [
-        (made("zzz", 0), true),
-        (made("aaa", 1), true),
-        (made("zzz", 1), false),
-        (made("aaa", 2), false),
-    ] {
-        assert_eq!(claim().is_second(&sorted(&[made("vms", 1), other])), yields);
     }
 }

@@ -5,17 +5,19 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::OwnerPolicy;
-use crate::{infra::provider::selection::SELECTORS, model::Labels};
+use crate::{infra::address::selection::SELECTORS, model::Labels};
 
-/// These ask for an address by a cloud's name for it, which no range can vouch for.
-const BY_NAME: [&str; 4] = [
+/// These annotations request an address by a cloud resource name, which cannot be checked against a range.
+const BY_NAME: [&str; 6] = [
     "service.beta.kubernetes.io/aws-load-balancer-eip-allocations",
     "service.beta.kubernetes.io/azure-pip-name",
     "service.beta.kubernetes.io/azure-pip-name-ipv6",
+    "service.beta.kubernetes.io/azure-pip-prefix-id",
+    "service.beta.kubernetes.io/scw-loadbalancer-ip-ids",
     "networking.gke.io/load-balancer-ip-addresses",
 ];
 
-/// Both ends are in it, and of one family.
+/// An inclusive range of IPs of one family.
 #[derive(Debug)]
 pub struct Range {
     first: IpAddr,

@@ -1,5 +1,5 @@
-//! Judges a request by the policy. What a running Service already has is never refused, since a
-//! refusal would also stop its backends and ports from following.
+//! Validates a request against the policy. What a running Service already has is never refused, since that
+//! would also block updates to its backends and ports.
 
 use super::{
     OwnerPolicy,
@@ -8,12 +8,14 @@ use super::{
 };
 use crate::{
     infra::{
-        guard::Guard,
-        service::{MetaKey, Service},
+        address::{guard::Guard, selection},
+        objects::service::{MetaKey, Service},
     },
     model::{
         AddressKind, Ensure, Error, Finding, FindingReason, Imposed, IpFamily, Reason, Result,
-        ServiceType, Spec, Violation, same_host,
+        ServiceType, Spec,
+        annotations::may_restrict,
+        labels, same_host,
         text::{quote, some_of},
     },
 };
@@ -47,15 +49,45 @@ impl OwnerPolicy<'_> {
         Ok(())
     }
 
+    /// Filters `inherited`, which a caller could have forged, for a recreated Service. Denied annotations
+    /// are dropped, and its address is requested separately. Fails if dropping one could widen access.
+    pub fn admit_inherited(self, mut inherited: Spec) -> Result<Spec> {
+        let imposed = self.imposed();
+        let mut denied = Vec::new();
+        inherited.annotations.retain(|key, value| {
+            if imposed.annotations.contains_key(key) {
+                return false;
+            }
+            let spec =
+                Spec { annotations: labels([(key.as_str(), value.as_str())]), ..Spec::default() };
+            let is_allowed = self.admit_spec(&spec).is_ok()
+                && self.admit(&Ensure { spec, ..Ensure::default() }, None).is_ok();
+            if !is_allowed
+                && may_restrict(key, value)
+                && !selection::locates_address(key)
+                && !selection::notes_pool(key)
+            {
+                denied.push(key.clone());
+            }
+            is_allowed || selection::notes_pool(key)
+        });
+        if denied.is_empty() {
+            return Ok(inherited);
+        }
+        Err(Reason::PolicyDenied.error(format!(
+            "the Service was not made again, because it ran with the annotation {}, which the server's policy denies. Ask the operator to allow it, or delete the load balancer and make a new one.",
+            some_of(&denied)
+        )))
+    }
+
     fn admit_addresses(self, request: &Ensure, current: Option<&Service>) -> Result<()> {
         let ip = request.spec.load_balancer_ip.map(|ip| ip.to_string());
         let mut asked = asks(ip.as_deref(), &request.spec.annotations);
         // A published IP that the Service lacks is asked for.
-        if let Some(published) = &request.published
-            && published.kind == AddressKind::Ingress
+        if let Some(published) = request.kept_ingress()
             && IpFamily::of(&published.endpoint.host).is_some()
         {
-            asked.push(Ask { by: "published_address", address: &published.endpoint.host });
+            asked.push(Ask { by: "placement", address: &published.endpoint.host });
         }
         for ask in asked {
             if !self.allows_address(ask.address)
@@ -69,7 +101,7 @@ impl OwnerPolicy<'_> {
 
     fn address_denied(self, Ask { by, address }: Ask) -> Error {
         let field = match by {
-            "published_address" => by,
+            "placement" => by,
             "loadBalancerIP" => "spec.load_balancer_ip",
             _ => "spec.annotations",
         };
@@ -113,7 +145,7 @@ impl OwnerPolicy<'_> {
                 kept.push(format!("the annotation {key}"));
             }
         }
-        // Every reply comes through here, and the search takes a lookup for each provider's key.
+        // This runs for every reply, so skip the annotation lookups unless a rule lists addresses.
         if self.policy.rules.iter().any(|rule| rule.addresses.is_some()) {
             for ask in asks_of(service) {
                 if !self.allows_address(ask.address) && has(service, ask) {
@@ -148,8 +180,7 @@ fn deny_annotations(keys: &[&String]) -> Result<()> {
 }
 
 fn denied(field: &str, message: String) -> Error {
-    let violation = Violation { field: field.into(), problem: "is denied by the policy".into() };
-    Error { violations: vec![violation], ..Reason::PolicyDenied.error(message) }
+    Reason::PolicyDenied.error(message).about(field, "is denied by the policy")
 }
 
 fn asks_of(service: &Service) -> Vec<Ask<'_>> {
@@ -159,9 +190,8 @@ fn asks_of(service: &Service) -> Vec<Ask<'_>> {
 /// Whether the address is the Service's already. A stored one was admitted when it was stored, and
 /// a cloud can show a hostname for the IP that was asked for.
 fn has(service: &Service, ask: Ask) -> bool {
-    let is_stored = service.published().is_some_and(|stored| {
-        stored.kind == AddressKind::Ingress && stored.endpoint.has_host(ask.address)
-    });
+    let stored = service.kept_ingress(service.published().as_ref());
+    let is_stored = stored.is_some_and(|stored| stored.endpoint.has_host(ask.address));
     is_stored
         || service.ingress_hosts().any(|host| same_host(host, ask.address))
         || (!service.ingress.is_empty() && asks_of(service).contains(&ask))
@@ -196,7 +226,7 @@ fn deferred(service: &Service, imposed: &Imposed) -> Option<Finding> {
         }
         let mut next = service.clone();
         key.set(&mut next.meta.labels, &mut next.meta.annotations, value);
-        if Guard::all(service, None).harm(&next).is_some() {
+        if Guard::all(service).address_loss(&next).is_some() {
             left_off.push(key.to_string());
         }
     }

@@ -7,7 +7,7 @@ use serde_saphyr::Spanned;
 
 use super::{Wildcard, addresses::Range};
 use crate::{
-    infra::service::MANAGED_BY,
+    infra::objects::service::MANAGED_BY,
     k8s::null_as_default,
     model::{KEY_PREFIX, Owner, name, text::quote},
 };
@@ -23,7 +23,7 @@ pub struct Policy {
     pub(super) annotations: Annotations,
     #[serde(deserialize_with = "null_as_default")]
     pub(super) rules: Vec<Rule>,
-    /// Stands in for the rule of an owner that has none.
+    /// The default rule, for an owner that no rule matches.
     #[serde(skip)]
     pub(super) no_rule: Rule,
 }

@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::*;
 use crate::{
-    infra::service::Service,
+    infra::objects::service::Service,
     model::{Address, AddressKind, Endpoint, Ensure, Port, ServiceType, Spec, labels},
 };
 
@@ -104,6 +104,8 @@ fn a_listed_address_is_its_rules_alone_however_it_is_asked_for() {
         annotated("metallb.io/loadBalancerIPs", "192.0.2.1,192.0.2.16"),
         annotated("kube-vip.io/loadbalancerIPs", "192.0.2.016"),
         annotated("service.beta.kubernetes.io/azure-pip-name", "theirs"),
+        annotated("service.beta.kubernetes.io/azure-pip-prefix-id", "theirs"),
+        annotated("service.beta.kubernetes.io/scw-loadbalancer-ip-ids", "theirs"),
     ] {
         assert!(!admits(GOLD, &request, None), "{request:?}");
     }
@@ -160,7 +162,10 @@ fn a_file_as_users_save_it_gives_the_same_policy() {
         assert!(policy.lends("lab-vms", "lab") && !policy.lends("other-vms", "lab"), "{text}");
         assert_eq!(policy.of(&owner("Test/lab/a")).max_load_balancers(), Some(2), "{text}");
     }
-    for empty in ["", "# nothing yet\n", "{}", "rules:"] {
+    for blank in ["", " \r\n", "# nothing yet\n", "---\n", "\u{feff}", "null"] {
+        assert!(Policy::parse(blank.as_bytes()).is_err(), "{blank:?}");
+    }
+    for empty in ["{}", "rules:"] {
         assert!(!Policy::parse(empty.as_bytes()).unwrap().lends("lab-vms", "lab"));
     }
 }

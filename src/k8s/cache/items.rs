@@ -10,7 +10,7 @@ use crate::k8s::{Key, Record, ResourceVersion};
 
 pub struct Items<T> {
     entries: BTreeMap<Key, Entry<T>>,
-    /// How far the watch has come.
+    /// The last `resourceVersion` that the list or the watch delivered.
     version: ResourceVersion,
     /// By namespace and name. An entry for one of these is its last state that could be decoded.
     pub undecodable: BTreeSet<Key>,
@@ -18,7 +18,7 @@ pub struct Items<T> {
 
 struct Entry<T> {
     version: ResourceVersion,
-    /// `None` hides a deleted object from older watch events.
+    /// `None` is a tombstone, which keeps older watch events from reviving a deleted object.
     item: Option<Arc<T>>,
     /// Whether it came from a request and the watch has yet to catch up.
     ahead: bool,

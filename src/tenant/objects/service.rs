@@ -14,6 +14,9 @@ pub const UPSTREAM_FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanu
 
 pub const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 
+/// The names under which a Service is reached through the shared gateway.
+pub const HOSTNAMES: &str = "infralb.io/hostnames";
+
 /// The longest value of an annotation that is kept in memory.
 pub const MAX_ANNOTATION: usize = 16 << 10;
 
@@ -55,7 +58,7 @@ impl From<Wire> for Service {
         meta.owner_references = [].into();
         let mut long_annotations = Vec::new();
         meta.annotations.retain(|key, value| {
-            let is_long = value.len() > MAX_ANNOTATION && key != SOURCE_RANGES;
+            let is_long = value.len() > MAX_ANNOTATION && key != SOURCE_RANGES && key != HOSTNAMES;
             if is_long {
                 long_annotations.push(key.clone());
             }
@@ -68,12 +71,16 @@ impl From<Wire> for Service {
         let other_writer =
             ingress_writer.and_then(|write| write["manager"].as_str()).map(Into::into);
 
-        let texts = (meta.annotations.iter().flat_map(|(key, value)| [key, value]))
-            .chain(&long_annotations)
-            .chain(&meta.finalizers)
-            .chain(&spec.external_ips)
-            .chain(&spec.load_balancer_source_ranges)
-            .chain([&spec.load_balancer_ip]);
+        let texts = (meta
+            .annotations
+            .iter()
+            .chain(spec.selector.iter())
+            .flat_map(|(key, value)| [key, value]))
+        .chain(&long_annotations)
+        .chain(&meta.finalizers)
+        .chain(&spec.external_ips)
+        .chain(&spec.load_balancer_source_ranges)
+        .chain([&spec.load_balancer_ip]);
         let bytes = 4_096
             + texts.map(|text| text.len() + size_of::<String>()).sum::<usize>()
             + spec.ports.len() * 256
@@ -88,6 +95,7 @@ pub struct ServiceSpec {
     #[serde(rename = "type")]
     pub service_type: ServiceType,
     pub ports: Vec<ServicePort>,
+    pub selector: Labels,
     pub load_balancer_class: Option<String>,
     #[serde(rename = "loadBalancerIP")]
     pub load_balancer_ip: String,
@@ -147,6 +155,11 @@ pub struct PortStatus {
 }
 
 impl Service {
+    /// Whether the status has an ingress that infralb wrote. A tenant that forges this harms only itself.
+    pub fn has_address(&self) -> bool {
+        !self.status.load_balancer.ingress.is_empty() && self.other_writer.is_none()
+    }
+
     pub fn wants_load_balancer(&self) -> bool {
         self.spec.service_type == ServiceType::LoadBalancer && !self.meta.is_deleting()
     }

@@ -1,33 +1,57 @@
-//! The task of one Service in a tenant: it gathers what [`balancer`] decides from.
+//! The task of one Service in a tenant: it builds the request, calls, and patches.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use tokio::{sync::Notify, time::Instant};
 
 use super::Serving;
 use crate::{
+    api::v1,
     capi::KUBEVIRT,
     k8s::{Key, Subscription},
-    reconcile::{Error, Next, Shell, Tally, Worker, record_event},
-    report::ReportReason,
+    model::Reason,
+    reconcile::{
+        Caller, Error, Handle, MAX_CALLS, Next, StatusUpdate, Tally, Worker, Writer, record_event,
+    },
+    report::{Event, Report, ReportReason},
     telemetry::metrics::METRICS,
     tenant::{
         backends::Backends,
-        balancer::{self, Pass, State, TenantFacts},
+        balancer::{
+            self, Due, Facts, Memory,
+            status::{Presenter, address_change},
+        },
+        held_back,
         mapping::{self, infra_name},
         objects::Service,
     },
 };
 
+/// How long a new Service waits, so that missing load balancers are recreated first within the quota.
+const RESTORE_GRACE: Duration = Duration::from_secs(30);
+
 pub struct ServiceWorker {
     serving: Arc<Serving>,
     key: Key,
     _changes: [Subscription; 3],
-    /// The infra Service that `shell` and `state` remember.
+    /// The infra Service that the fields below are about.
     name: Option<String>,
-    shell: Shell,
-    state: State,
+    /// The API's `placement`. It keeps the address, in case the load balancer is deleted by accident.
+    placement: String,
+    requeue_now: bool,
+    /// Whether the last Ensure was refused for a quota.
+    is_over_quota: bool,
+    waiting_since: Option<Instant>,
+    memory: Memory,
+    caller: Caller,
     tally: Option<Tally>,
+}
+
+/// The result of a pass, before the status is written.
+enum Outcome {
+    Wait(Next),
+    Report(Report),
+    Reply(Box<(v1::EnsureLoadBalancerResponse, v1::LoadBalancer)>),
 }
 
 impl Worker for ServiceWorker {
@@ -36,7 +60,7 @@ impl Worker for ServiceWorker {
     }
 
     async fn changed(&mut self) {
-        self.shell.changed().await;
+        self.caller.changed().await;
     }
 
     async fn reconcile(&mut self) -> Result<Next, Error> {
@@ -46,31 +70,25 @@ impl Worker for ServiceWorker {
             return Ok(Next::Forget);
         }
         let service = serving.services.get(&self.key).await?;
-        self.remember(service.as_deref().map(infra_name));
+        self.reset_if_replaced(service.as_deref().map(infra_name));
         let Some(service) = service else { return Ok(Next::Forget) };
-        let around = &surroundings(serving, &service).await?;
-        let is_served = balancer::is_served(&serving.tenant, &serving.rules, &service);
-        let next = self.shell.reconcile(
-            &serving.services,
-            service,
-            &mut self.state,
-            |service, replies, memory, state| {
-                Pass { service, around, replies, memory, state }.decide()
-            },
-        );
-        let next = next.await;
-        self.tally = is_served.then(|| tally(&self.state));
-
-        // The sweep finds a create that arrives late, so the tenant need not wait for it.
-        if std::mem::take(&mut self.shell.memory.unanswered) {
-            serving.unsettled.raise();
-            serving.sweep_wakeup.notify_one();
-        }
-        if let Some(id) = self.state.infra_id.take() {
-            serving.infra.lock().seen = Some(id);
-            serving.cluster_wakeup.notify_one();
-        }
-        for event in std::mem::take(&mut self.state.escalations) {
+        let due = balancer::due(&serving.tenant, &serving.rules, &service);
+        let held_back = if due == Due::Serve { self.hold_back(&service).await? } else { None };
+        let facts = &gather(serving, &service, due, held_back).await?;
+        let handle = &mut Handle {
+            objects: &serving.services,
+            object: service,
+            writer: &mut Writer::default(),
+        };
+        let outcome = match due {
+            Due::Serve => self.serve(handle, facts).await,
+            Due::Delete => Box::pin(self.delete(handle)).await,
+            Due::Keep => Ok(Outcome::Wait(Next::OnChange)),
+            Due::Nothing => Ok(Outcome::Wait(Next::Forget)),
+        };
+        let next = self.finish(handle, facts, outcome).await;
+        self.tally = (due == Due::Serve).then(|| tally(&self.memory));
+        for event in std::mem::take(&mut self.memory.escalations) {
             if serving.events.take(Instant::now()) {
                 record_event(&serving.context.api, KUBEVIRT.kind, &serving.cluster, &event).await;
             } else {
@@ -80,7 +98,7 @@ impl Worker for ServiceWorker {
         }
         if let (Ok(Next::Forget), Some(name)) = (&next, &self.name) {
             serving.release(name);
-            self.name = None;
+            self.leave_address();
         }
         next
     }
@@ -93,51 +111,197 @@ impl ServiceWorker {
             serving.slice_changes.subscribe(key.clone(), wakeup),
             serving.machine_changes.subscribe(serving.cluster_key(), wakeup),
         ];
-        let shell = Shell::new(&serving.context.client);
         Self {
+            caller: Caller::new(&serving.context.client),
             serving,
             key,
             _changes: changes,
             name: None,
-            shell,
-            state: State::default(),
+            placement: String::new(),
+            requeue_now: false,
+            is_over_quota: false,
+            waiting_since: None,
+            memory: Memory::default(),
             tally: None,
         }
     }
 
-    /// Starts afresh if the Service went without its finalizer, or was made again under its name.
-    fn remember(&mut self, name: Option<String>) {
+    /// Why `service` must stay pending. Deletes its load balancer if that has no address yet, since
+    /// it could get the wrong one.
+    async fn hold_back(&mut self, service: &Service) -> Result<Option<String>, Error> {
+        let Serving { tenant, rules, placement, .. } = &*self.serving;
+        let Some(why) = held_back::refusal(rules, service).filter(|_| !service.has_address())
+        else {
+            return Ok(None);
+        };
+        let name = infra_name(service);
+        let request =
+            v1::GetEndpointRequest { r#ref: Some(tenant.target(name.clone())), ..tenant.probe() };
+        let found = Box::pin(self.caller.get(request)).await?;
+        if found.state() == v1::State::Ready || found.published_address.is_some() {
+            return Ok(None);
+        }
+        if found.state() == v1::State::Pending {
+            Box::pin(self.caller.delete(tenant.delete(name.clone(), placement.get()))).await?;
+        }
+        self.serving.release(&name);
+        Ok(Some(why))
+    }
+
+    /// Whether a Service without an address must wait until other Services' load balancers are recreated.
+    async fn waits_for_restore(&mut self, service: &Service, now: Instant) -> Result<bool, Error> {
+        if service.has_address() || !Box::pin(self.serving.has_missing(self.is_over_quota)).await? {
+            self.waiting_since = None;
+            return Ok(false);
+        }
+        Ok(now < *self.waiting_since.get_or_insert(now) + RESTORE_GRACE)
+    }
+
+    async fn serve(
+        &mut self,
+        handle: &mut Handle<'_, Service>,
+        facts: &Facts<'_>,
+    ) -> Result<Outcome, Error> {
+        if let Some(report) = balancer::refusal(facts, &handle.object) {
+            return Ok(Outcome::Report(report));
+        }
+        handle.patch(balancer::add_finalizer(&handle.object)).await?;
+        let service = &*handle.object;
+        if self.waits_for_restore(service, facts.now).await? {
+            return Ok(Outcome::Wait(Next::After(Duration::from_secs(1))));
+        }
+        let serving = self.serving.clone();
+        let _turn = if mapping::may_share(facts.rules, service) {
+            Some(serving.sharing.lock().await)
+        } else {
+            None
+        };
+        for _ in 0..MAX_CALLS {
+            let sent = self.serving.placement.get();
+            let request = v1::EnsureLoadBalancerRequest {
+                placement: Some(self.placement.clone()),
+                owner_placement: Some(sent.clone()),
+                ..facts.tenant.ensure(facts.rules, service, self.memory.backends(facts, service))
+            };
+            let reply = self.caller.ensure(request).await;
+            self.is_over_quota = reply.as_ref().is_err_and(|error| error.is(Reason::QuotaExceeded));
+            let (reply, mut balancer) = match reply {
+                Err(error) if self.memory.fall_back(facts, service, &error) => continue,
+                reply => reply?,
+            };
+            // A further Ensure, with the new placement, stores the address on the infra Service.
+            self.requeue_now =
+                self.placement != balancer.placement && balancer.published_address.is_some();
+            self.placement = std::mem::take(&mut balancer.placement);
+            let change = address_change(service, &reply, &balancer);
+            if reply.outcome() == v1::EnsureOutcome::Deferred {
+                self.serving.placement.replace(&sent, reply.owner_placement).await?;
+                // The sweep finds a create that arrives late, so the tenant need not wait for it.
+                self.serving.sweep_wakeup.notify_one();
+                continue;
+            }
+            // These Events name the infra Service, so only the operator gets them.
+            let is_in_use = !service.status.load_balancer.ingress.is_empty();
+            for event in Event::of_write(&reply, &balancer, is_in_use)
+                .into_iter()
+                .filter(|event| event.is_warning)
+            {
+                self.memory.escalate(service, event);
+            }
+            let restored = self.memory.reporter.track_address(&balancer, facts.now);
+            handle.record([change, restored].into_iter().flatten().collect::<Vec<_>>()).await;
+            return Ok(Outcome::Reply(Box::new((reply, balancer))));
+        }
+        Err(Error::Unsettled)
+    }
+
+    async fn delete(&mut self, handle: &mut Handle<'_, Service>) -> Result<Outcome, Error> {
+        let Serving { tenant, placement, .. } = &*self.serving;
+        let request = v1::DeleteLoadBalancerRequest {
+            adopt_if: Some(tenant.marks(&handle.object)),
+            ..tenant.delete(infra_name(&handle.object), placement.get())
+        };
+        if self.caller.delete(request).await?.outcome() == v1::DeleteOutcome::Deleting {
+            let message = "The platform is removing the load balancer.";
+            return Ok(Outcome::Report(Report::broken(ReportReason::FinalizerPending, message)));
+        }
+        handle.patch_status(balancer::clear_status(&handle.object)).await?;
+        handle.patch(balancer::remove_finalizers(&handle.object)).await?;
+        Ok(Outcome::Wait(Next::Forget))
+    }
+
+    async fn finish(
+        &mut self,
+        handle: &mut Handle<'_, Service>,
+        facts: &Facts<'_>,
+        outcome: Result<Outcome, Error>,
+    ) -> Result<Next, Error> {
+        // Works on a copy, so that a report counts as sent only if the status write succeeds.
+        let mut memory = self.memory.clone();
+        let mut presenter = Presenter { service: &handle.object, facts, memory: &mut memory };
+        let update = match outcome {
+            Ok(Outcome::Wait(next)) => StatusUpdate { next, ..StatusUpdate::default() },
+            Ok(Outcome::Report(report)) => presenter.show(&report, None, None),
+            Ok(Outcome::Reply(reply)) => presenter.show_reply(&reply.0, reply.1),
+            Err(Error::Call(error)) => presenter.show_error(&error),
+            Err(error) => return Err(error),
+        };
+        let next = handle.finish(update).await?;
+        self.memory = memory;
+        Ok(next.within(std::mem::take(&mut self.requeue_now).then_some(Duration::ZERO)))
+    }
+
+    /// Resets the state if the Service was deleted without its finalizer, or recreated under the same name.
+    fn reset_if_replaced(&mut self, name: Option<String>) {
         if name == self.name {
             return;
         }
         if self.name.is_some() {
             self.serving.sweep_wakeup.notify_one();
         }
-        let mut admitted = self.serving.admitted.lock();
-        let at_start = name.as_ref().and_then(|name| admitted.get_mut(name));
-        self.shell = Shell::new(&self.serving.context.client);
-        self.state = at_start.map(std::mem::take).unwrap_or_default();
+        self.caller.forget();
+        self.leave_address();
+        let predecessors = self.serving.predecessors.lock();
+        let earlier =
+            name.as_ref().and_then(|name| predecessors.of(&self.key, name, Instant::now()));
+        self.placement = earlier.unwrap_or_default().into();
+        self.memory = Memory::default();
         self.name = name;
+    }
+
+    /// Keeps the placement for a successor, and forgets the infra Service.
+    fn leave_address(&mut self) {
+        let Serving { predecessors, rules, .. } = &*self.serving;
+        let placement = std::mem::take(&mut self.placement);
+        if let Some(name) = self.name.take().filter(|_| !placement.is_empty()) {
+            predecessors.lock().add(&self.key, name, placement, rules.max_services, Instant::now());
+        }
     }
 }
 
-/// The reason is never read from the tenant's status, where a tenant could make up any number.
-fn tally(state: &State) -> Tally {
-    let reason =
-        if state.reason.is_empty() { ReportReason::Pending.into() } else { state.reason.as_str() };
+/// The reason comes from memory: one from the tenant's status would allow unbounded label values.
+fn tally(memory: &Memory) -> Tally {
+    let reason = if memory.reason.is_empty() {
+        ReportReason::Pending.into()
+    } else {
+        memory.reason.as_str()
+    };
     Tally::new(&METRICS.tenant_services, &[("reason", reason.to_owned())])
 }
 
-async fn surroundings<'a>(
+async fn gather<'a>(
     serving: &'a Serving,
     service: &Service,
-) -> Result<TenantFacts<'a>, Error> {
+    due: Due,
+    held_back: Option<String>,
+) -> Result<Facts<'a>, Error> {
     let Serving { tenant, rules, .. } = serving;
-    let is_admitted = balancer::is_served(tenant, rules, service)
-        && mapping::unsupported(rules, service).is_none()
+    let is_admitted = due == Due::Serve
+        && held_back.is_none()
+        && mapping::unsupported(tenant, rules, service).is_none()
         && serving.admit(&infra_name(service));
-    // A store whose watch has broken still has the best that is known.
-    let nodes = serving.nodes.under(&Key::default());
+    // If a watch is down, its last known state is used.
+    let nodes = serving.nodes.store.under(&Key::default());
     let machines = serving.machines.under(&serving.cluster_key());
     let backends = if !is_admitted {
         Backends::default()
@@ -152,14 +316,15 @@ async fn surroundings<'a>(
         Backends::of_cluster(&nodes, &machines)
     };
     let lacks_workers = !nodes.iter().any(|node| node.facts.is_worker);
-    let infra_id = serving.infra.lock().recorded.clone();
-    Ok(TenantFacts {
+    let outage_grace = serving.context.outage_grace;
+    Ok(Facts {
         tenant,
         rules,
-        infra_id,
         backends,
         lacks_workers,
         is_admitted,
-        outage_grace: serving.context.outage_grace,
+        held_back,
+        outage_grace,
+        now: Instant::now(),
     })
 }

@@ -6,15 +6,12 @@ use tokio::time::{sleep, timeout};
 
 use super::Serving;
 use crate::{
-    api::v1,
-    capi::FINALIZER,
-    k8s::Key,
-    reconcile::{Backoff, Error, retry_after},
+    api::v1, backoff::Backoff, capi::FINALIZER, k8s::Key, reconcile::Error,
     tenant::mapping::infra_name,
 };
 
-/// Looks at the start, when a Service goes without its finalizer, and when a create that went
-/// unanswered can no longer arrive.
+/// Runs at startup, at each resync, when a Service is deleted without its finalizer, and once no
+/// late create can arrive.
 pub async fn sweep(serving: &Serving) {
     let mut backoff = Backoff::default();
     loop {
@@ -35,16 +32,17 @@ pub async fn sweep(serving: &Serving) {
 
 /// Returns how much longer a late create can arrive.
 async fn sweep_once(serving: &Serving) -> Result<Option<Duration>, Error> {
-    let Serving { tenant, context, .. } = serving;
+    let Serving { tenant, context, placement, .. } = serving;
     let client = &context.client;
-    let delay = settle(serving).await?;
-    // In this order: whatever is listed was made for a Service that the store has seen since.
-    let mut leftovers: BTreeSet<_> = serving.admitted.lock().keys().cloned().collect();
+    let delay = placement.claim(client, tenant).await?;
+    // Lists the load balancers before reading the store, so that a new Service's is not taken for a leftover.
+    let mut leftovers: BTreeSet<_> = serving.admitted.lock().clone();
     leftovers.extend(
         client
             .list(v1::ListLoadBalancersRequest { backends: false, ..tenant.list() })
             .await?
             .into_iter()
+            .filter(|balancer| !balancer.managed_elsewhere)
             .map(|balancer| balancer.service_name),
     );
     // The store is live only after a whole list.
@@ -55,35 +53,9 @@ async fn sweep_once(serving: &Serving) -> Result<Option<Duration>, Error> {
             leftovers.remove(&infra_name(&service));
         }
     }
-    if !leftovers.is_empty() {
-        // On another infra cluster, Services of this owner's name are another management cluster's.
-        let infra_id = serving.infra.lock().recorded.clone();
-        client.get(v1::GetEndpointRequest { infra_id, ..tenant.probe() }).await?;
-    }
     for name in leftovers {
-        let request = v1::DeleteLoadBalancerRequest {
-            r#ref: Some(tenant.target(name.clone())),
-            ..Default::default()
-        };
-        client.delete(request).await?;
+        client.delete(tenant.delete(name.clone(), placement.get())).await?;
         serving.release(&name);
-    }
-    Ok(delay)
-}
-
-/// Asks the server, by a dry run, when the creates that went unanswered have settled.
-async fn settle(serving: &Serving) -> Result<Option<Duration>, Error> {
-    let Serving { tenant, context, unsettled, .. } = serving;
-    let Some(token) = unsettled.token(&context.client, tenant).await? else { return Ok(None) };
-    let request = v1::DeleteLoadBalancerRequest {
-        r#ref: tenant.probe().r#ref,
-        dry_run: true,
-        settle_token: token.clone(),
-        ..Default::default()
-    };
-    let delay = retry_after(context.client.delete(request).await?.retry_after);
-    if delay.is_none() {
-        unsettled.settled(&token);
     }
     Ok(delay)
 }

@@ -3,12 +3,11 @@
 use super::TenantWorker;
 use crate::{
     api::status::CallError,
-    capi::InfraCluster,
+    capi::{InfraCluster, tenants},
     k8s::{
         ResourceVersion,
         kubeconfig::{Credentials, Fingerprint},
     },
-    model::SecretRef,
     reconcile::Error,
     report::{Event, ReportReason},
     tenant::session::TenantSession,
@@ -27,10 +26,7 @@ pub async fn take(
     cluster: &str,
 ) -> Result<Option<TenantConnection>, Error> {
     let secrets = &worker.management.clone().secrets;
-    let name = SecretRef {
-        namespace: object.meta.namespace.clone(),
-        name: format!("{cluster}-kubeconfig"),
-    };
+    let name = tenants::kubeconfig_secret(&object.meta, cluster);
     let unreadable = |failure| Error::Read("the tenant's kubeconfig Secret", failure);
     worker.subscriptions.push(secrets.subscribe(&name, &worker.wakeup));
     secrets.watch(&name).await.map_err(unreadable)?;
@@ -41,13 +37,12 @@ pub async fn take(
     }
     let Some(secret) = secrets.read(&name).await.map_err(unreadable)? else {
         worker.connection = None;
-        let message = format!(
-            "Tenant Services wait for {name}, which Cluster API makes with the control plane."
-        );
+        let message = tenants::missing_secret(&name);
         worker.warn(object, Event::warning(ReportReason::SecretNotFound, &message)).await;
         return Ok(None);
     };
-    let credentials = Credentials::read(&secret, "value").map_err(CallError::from)?;
+    let credentials =
+        Credentials::read(&secret, tenants::KUBECONFIG_KEY).map_err(CallError::from)?;
     let fingerprint = credentials.fingerprint;
     let session = match worker.connection.take() {
         Some(connection) if connection.fingerprint == fingerprint => connection.session,

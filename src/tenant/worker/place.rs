@@ -1,32 +1,32 @@
-//! Finds the VMs, and takes load balancers away from a place that turns out to have none.
+//! Finds the VMs' namespace, and moves the load balancers out of a guessed namespace that has no VMs.
 
 use std::time::Duration;
 
 use super::TenantWorker;
 use crate::{
-    api::v1,
+    api::{retry_after, v1},
     capi::{
         InfraCluster, TENANT_PLACEMENT, TenantPlacement,
         options::{TENANT_SERVICES, is_on},
     },
     k8s::Key,
-    reconcile::{Error, hash, retry_after},
+    model::hash,
+    reconcile::Error,
     report::{Event, ReportReason},
-    tenant::{mapping::Tenant, placement, session::TenantSession, unsettled::Unsettled},
+    tenant::{mapping::Tenant, placement, session::TenantSession},
 };
 
 pub enum Located {
     At(TenantPlacement),
-    /// The load balancers at the old place are still going. Look again after this long.
+    /// The load balancers at the old location are still being deleted. Requeue after this long.
     Moving(Duration),
 }
 
-pub async fn locate(
+pub async fn reconcile_placement(
     worker: &mut TenantWorker,
     session: &mut TenantSession,
     object: &InfraCluster,
     cluster: &str,
-    unsettled: &Unsettled,
 ) -> Result<Located, Error> {
     let management = worker.management.clone();
     let client = &management.context.client;
@@ -41,7 +41,8 @@ pub async fn locate(
     }
     let machines = machines.under(&Key::new(&object.meta.namespace, cluster));
     let mut places = placement::of_machines(object, &machines);
-    let compared = Some(hash(&(&places, &recorded)));
+    let compared =
+        Some(hash(&(&places, &recorded.namespace, &recorded.secret, recorded.provisional)));
     let is_settled =
         places.is_empty() || worker.placed == compared || !is_on(&object.meta, TENANT_SERVICES);
     if is_settled && !is_new {
@@ -52,10 +53,10 @@ pub async fn locate(
     }
     for place in places.iter_mut().filter(|place| place.namespace.is_empty()) {
         let reply = client.get(Tenant::new(object, cluster, place).probe()).await?;
-        place.namespace = reply.load_balancer.unwrap_or_default().namespace().into();
+        place.namespace = reply.namespace().into();
     }
     if let Some(same) = places.iter().find(|place| place.is_at(&recorded)) {
-        // Until the record says so, the next pass has to compare again.
+        // Caches the comparison only if the annotation needs no update, since that write can fail.
         if same.provisional || !recorded.provisional {
             worker.placed = compared;
         }
@@ -78,8 +79,7 @@ pub async fn locate(
         return Ok(Located::At(recorded));
     }
     session.stop_serving().await;
-    let settle_token = unsettled.token(client, &tenant).await?;
-    let reply = client.prune(tenant.prune(&recorded.infra, settle_token)).await?;
+    let reply = client.prune(tenant.prune(worker.placement.get())).await?;
     if reply.outcome() == v1::DeleteOutcome::Deleting {
         return Ok(Located::Moving(
             retry_after(reply.retry_after).unwrap_or(Duration::from_secs(1)),
