@@ -57,6 +57,7 @@ func main() {
 	}
 	fmt.Printf("endpoint: host %s, port %d\n", record.Published.Host, record.Published.Port)
 
+	// Within half a minute of the creation, the outcome stays DELETING for the rest of that time.
 	for {
 		reply, err := balancers.Delete(ctx, &pb.DeleteLoadBalancerRequest{Ref: ref}, record)
 		check(err)

@@ -30,7 +30,8 @@ type Client struct {
 	conn *grpc.ClientConn
 }
 
-// Dial returns a client that uses TLS. It connects at the first call.
+// Dial returns a client that uses TLS. It connects at the first call. Its requests carry
+// min_server_version, so that a server before 0.2 refuses them.
 func Dial(config Config, extra ...grpc.DialOption) (*Client, error) {
 	tls := credentials.NewTLS(nil)
 	if config.CAFile != "" {
@@ -44,6 +45,8 @@ func Dial(config Config, extra ...grpc.DialOption) (*Client, error) {
 		grpc.WithDefaultServiceConfig(`{"loadBalancingConfig": [{"round_robin": {}}]}`),
 		// Without pings, a watch on a stalled connection would stay silent for good.
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 5 * time.Second}),
+		grpc.WithChainUnaryInterceptor(interceptCall),
+		grpc.WithChainStreamInterceptor(interceptStream),
 	}
 	if config.TokenFile != "" {
 		options = append(options, grpc.WithPerRPCCredentials(tokenFile(config.TokenFile)))

@@ -4,7 +4,6 @@ import (
 	"time"
 
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 )
 
@@ -29,6 +28,7 @@ const (
 	NamespaceMissing     Reason = "NAMESPACE_MISSING"
 	NamespaceTerminating Reason = "NAMESPACE_TERMINATING"
 	Overloaded           Reason = "OVERLOADED"
+	OwnedElsewhere       Reason = "OWNED_ELSEWHERE"
 	PolicyDenied         Reason = "POLICY_DENIED"
 	QuotaExceeded        Reason = "QUOTA_EXCEEDED"
 	SecretNotAllowed     Reason = "SECRET_NOT_ALLOWED"
@@ -40,32 +40,27 @@ const (
 
 // ReasonOf is empty unless err is, or wraps, a refusal by infralb itself.
 func ReasonOf(err error) Reason {
-	for _, detail := range status.Convert(err).Details() {
-		if info, ok := detail.(*errdetails.ErrorInfo); ok && info.GetDomain() == "infralb.io" {
-			return Reason(info.GetReason())
-		}
-	}
-	return ""
+	return Reason(errorInfo(err).GetReason())
 }
 
 // RetryDelay is how long the server asks its caller to wait, or zero if it does not say.
 func RetryDelay(err error) time.Duration {
-	for _, detail := range status.Convert(err).Details() {
-		if info, ok := detail.(*errdetails.RetryInfo); ok {
-			return info.GetRetryDelay().AsDuration()
-		}
-	}
-	return 0
+	return detail[*errdetails.RetryInfo](err).GetRetryDelay().AsDuration()
 }
 
-// isDefinite reports whether a call that ended with err can have no further effect.
-func isDefinite(err error) bool {
-	switch status.Code(err) {
-	case codes.OK:
-		return true
-	case codes.Unavailable, codes.Aborted, codes.DeadlineExceeded:
-		return false
-	default:
-		return ReasonOf(err) != ""
+func errorInfo(err error) *errdetails.ErrorInfo {
+	if info := detail[*errdetails.ErrorInfo](err); info.GetDomain() == "infralb.io" {
+		return info
 	}
+	return nil
+}
+
+// detail returns the first of err's details that is a T, or nil.
+func detail[T any](err error) (none T) {
+	for _, detail := range status.Convert(err).Details() {
+		if found, ok := detail.(T); ok {
+			return found
+		}
+	}
+	return none
 }

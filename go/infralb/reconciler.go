@@ -1,13 +1,13 @@
 package infralb
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "infralb.io/go/gen/infralb/v1"
@@ -16,82 +16,64 @@ import (
 const (
 	// callTimeout leaves the server time to say that an infra cluster is slow.
 	callTimeout = 45 * time.Second
-	// maxEnsures allows for a new token, the create, and the published address.
-	maxEnsures = 3
+	// maxEnsures keeps an owner whose placement never settles from holding a worker.
+	maxEnsures = 4
 )
 
 // Reconciler keeps load balancers for a controller. It is safe for concurrent use, provided that
 // the calls for one owner come one at a time, as they do from a work queue.
 type Reconciler struct {
-	ctx    context.Context
 	client pb.LoadBalancerServiceClient
-	wake   func(*pb.Owner)
-
-	mutex   sync.Mutex
-	tracked map[key]*tracked
+	watch  *watch
+	// tracked maps a key to its *tracked.
+	tracked sync.Map
 }
 
-// NewReconciler returns a Reconciler whose watches last until ctx ends. They call wake, which
+// tracked is what this process knows of one load balancer.
+type tracked struct {
+	// followed is zero until the server has said where the Service is.
+	followed target
+	// version is that of the last reply.
+	version string
+	// deleting maps the stored placement to the one that the last Delete gave for the next.
+	deleting map[string]string
+}
+
+// NewReconciler returns a Reconciler whose watch lasts until ctx ends. It calls wake, which
 // must not block, whenever an owner is to be reconciled again.
 func NewReconciler(ctx context.Context, client pb.LoadBalancerServiceClient, wake func(*pb.Owner)) *Reconciler {
-	return &Reconciler{ctx: ctx, client: client, wake: wake, tracked: map[key]*tracked{}}
+	return &Reconciler{client: client, watch: newWatch(ctx, client, wake)}
 }
 
 // Ensure makes the load balancer match the request, and watches it from then on. It takes the
 // owner's record, and calls store each time that changes. Call it again on a wake-up, after the
-// reply's RetryAfter if that is set, and with backoff after an error.
+// reply's RetryAfter if that is set, and with backoff after an error. A dry run stores and
+// watches nothing.
 func (r *Reconciler) Ensure(
 	ctx context.Context, request *pb.EnsureLoadBalancerRequest, record Record, store Store,
 ) (*pb.EnsureLoadBalancerResponse, error) {
-	if request.GetDryRun() {
-		return nil, errors.New("a dry run needs no Reconciler: call EnsureLoadBalancer on the client")
-	}
 	ctx, cancel := context.WithTimeout(ctx, callTimeout+request.GetWait().AsDuration())
 	defer cancel()
-	state := r.track(request.GetRef())
-	state.tokens.found(record.CreateToken)
-	save := func(next Record) error {
-		if err := store(ctx, next); err != nil {
-			return fmt.Errorf("cannot store the load balancer's record: %w", err)
-		}
-		record = next
-		state.tokens.stored(next.CreateToken)
-		return nil
-	}
-
-	if record.Namespace == "" {
-		found, err := r.get(ctx, state, request.GetRef(), record)
-		if err != nil {
-			return nil, err
-		}
-		if err := save(firstRecord(request.GetRef().GetOwner(), found)); err != nil {
-			return nil, err
-		}
-	}
-	request = proto.CloneOf(request)
-	request.Ref = record.locate(request.GetRef())
-	request.OnlyExisting = true
-	r.watch(state, request.GetRef())
-
+	request = withMinVersion(request)
 	for count := 1; ; count++ {
-		sent := record
-		reply, err := r.ensure(ctx, state, request, sent)
-		if err != nil {
-			return nil, err
+		reply, err := r.ensure(ctx, request, record.Placement)
+		if err != nil || request.GetDryRun() {
+			return reply, err
 		}
-		if next := sent.after(reply, state.tokens.unsettled); next != sent {
-			if err := save(next); err != nil {
-				return nil, err
+		next := record.after(reply)
+		if next != record {
+			if err := store(ctx, next); err != nil {
+				return nil, fmt.Errorf("cannot store the load balancer's record: %w", err)
 			}
 		}
-		absent := reply.GetLoadBalancer().GetState() == pb.State_STATE_ABSENT
-		if !absent && record.Published == sent.Published {
+		if next.Placement == record.Placement && (!isDeferred(reply) || reply.RetryAfter != nil) {
 			return reply, nil
 		}
 		if count == maxEnsures {
 			reply.RetryAfter = durationpb.New(time.Second)
 			return reply, nil
 		}
+		record = next
 	}
 }
 
@@ -102,65 +84,92 @@ func (r *Reconciler) Delete(
 ) (*pb.DeleteLoadBalancerResponse, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout+request.GetWait().AsDuration())
 	defer cancel()
-	state := r.track(request.GetRef())
-	found, err := r.get(ctx, state, request.GetRef(), record)
-	// Another owner's Service may be hidden. Delete then answers NOT_OWNED.
-	if err != nil && ReasonOf(err) != CallerForbidden {
-		return nil, err
-	}
-	request = proto.CloneOf(request)
-	request.Ref = record.locate(request.GetRef())
-	request.InfraId = record.InfraID
-	request.SettleToken = record.CreateToken
-	request.SeenVersion = found.GetLoadBalancer().GetVersion()
+	request = withMinVersion(request)
+	ref := request.GetRef()
+	state := r.track(ref, request.GetDryRun())
+	request.Placement = new(cmp.Or(state.deleting[record.Placement], record.Placement))
 	reply, err := r.client.DeleteLoadBalancer(ctx, request)
 	if err != nil || request.GetDryRun() {
-		return reply, err
+		return reply, explainOldServer(err)
 	}
-	if reply.GetOutcome() == pb.DeleteOutcome_DELETE_OUTCOME_DELETING {
-		r.watch(state, request.GetRef())
-	} else {
-		r.Forget(request.GetRef())
+	if reply.GetOutcome() != pb.DeleteOutcome_DELETE_OUTCOME_DELETING {
+		r.Forget(ref)
+		return reply, nil
+	}
+	state.version = cmp.Or(reply.GetVersion(), state.version)
+	if reply.GetPlacement() != "" {
+		state.deleting = map[string]string{record.Placement: reply.GetPlacement()}
+	}
+	r.follow(state, cmp.Or(state.followed, targetOf(ref)))
+	return reply, nil
+}
+
+// Forget ends the watch of a load balancer, for an owner that is paused or has gone without a Delete.
+func (r *Reconciler) Forget(ref *pb.LoadBalancerRef) {
+	if state, found := r.tracked.LoadAndDelete(targetOf(ref).key); found {
+		r.watch.forget(state.(*tracked).followed)
+	}
+}
+
+// ensure makes one call, and follows the Service that it was about.
+func (r *Reconciler) ensure(
+	ctx context.Context, request *pb.EnsureLoadBalancerRequest, placement string,
+) (*pb.EnsureLoadBalancerResponse, error) {
+	state := r.track(request.GetRef(), request.GetDryRun())
+	watched, _ := r.watch.seen(state.followed)
+	request.Placement = &placement
+	request.NotOlderThan = versions(state.version, watched)
+	reply, err := r.client.EnsureLoadBalancer(ctx, request)
+	if request.GetDryRun() {
+		return reply, explainOldServer(err)
+	}
+	found := targetOf(request.GetRef())
+	if err != nil {
+		// Only a ref that the server has accepted is followed: a malformed one could end the stream for all.
+		if found.namespace = errorInfo(err).GetMetadata()["namespace"]; found.namespace != "" {
+			r.follow(state, cmp.Or(state.followed, found))
+		}
+		return nil, explainOldServer(err)
+	}
+	// The placement can put the Service elsewhere than the request's ref.
+	balancer := reply.GetLoadBalancer()
+	found.namespace = cmp.Or(balancer.GetRef().GetNamespace(), found.namespace)
+	found.name = cmp.Or(balancer.GetRef().GetName(), found.name)
+	r.follow(state, found)
+	state.version = cmp.Or(balancer.GetVersion(), state.version)
+	state.deleting = nil
+	// Credentials that may not watch are polled.
+	if _, failed := r.watch.seen(found); failed && reply.RetryAfter == nil {
+		reply.RetryAfter = durationpb.New(lastBackoff)
 	}
 	return reply, nil
 }
 
-// Forget ends the watch of a load balancer, for an owner that has gone without a Delete.
-func (r *Reconciler) Forget(ref *pb.LoadBalancerRef) {
-	r.mutex.Lock()
-	defer r.mutex.Unlock()
-	if state := r.tracked[keyOf(ref)]; state != nil {
-		state.stopWatch()
-		delete(r.tracked, keyOf(ref))
+// track returns what is known of ref. A dry run leaves no trace.
+func (r *Reconciler) track(ref *pb.LoadBalancerRef, dryRun bool) *tracked {
+	if dryRun {
+		return &tracked{}
+	}
+	wanted := targetOf(ref)
+	entry, _ := r.tracked.LoadOrStore(wanted.key, &tracked{})
+	state := entry.(*tracked)
+	// Another Secret may name another infra cluster, where the versions mean nothing.
+	if state.followed.secret != wanted.secret {
+		r.watch.forget(state.followed)
+		*state = tracked{}
+	}
+	return state
+}
+
+func (r *Reconciler) follow(state *tracked, next target) {
+	if next != state.followed {
+		r.watch.forget(state.followed)
+		r.watch.follow(next)
+		state.followed = next
 	}
 }
 
-func (r *Reconciler) get(
-	ctx context.Context, state *tracked, ref *pb.LoadBalancerRef, record Record,
-) (*pb.GetEndpointResponse, error) {
-	found, err := r.client.GetEndpoint(ctx, &pb.GetEndpointRequest{
-		Ref:          record.locate(ref),
-		AllowAbsent:  true,
-		InfraId:      record.InfraID,
-		NotOlderThan: state.versions(),
-	})
-	if err == nil {
-		state.replied = found.GetLoadBalancer().GetVersion()
-	}
-	return found, err
-}
-
-func (r *Reconciler) ensure(
-	ctx context.Context, state *tracked, request *pb.EnsureLoadBalancerRequest, record Record,
-) (*pb.EnsureLoadBalancerResponse, error) {
-	request.InfraId = record.InfraID
-	request.CreateToken = record.CreateToken
-	request.PublishedAddress = record.Published.message()
-	request.NotOlderThan = state.versions()
-	reply, err := r.client.EnsureLoadBalancer(ctx, request)
-	state.tokens.sent(record.CreateToken, err)
-	if err == nil {
-		state.replied = reply.GetLoadBalancer().GetVersion()
-	}
-	return reply, err
+// versions are those of the last reply and of the last watch message, where there are any.
+func versions(replied, watched string) []string {
+	return slices.DeleteFunc(slices.Compact([]string{replied, watched}), func(version string) bool { return version == "" })
 }

@@ -2,8 +2,8 @@ package infralb
 
 import (
 	"context"
-
-	"google.golang.org/protobuf/proto"
+	"encoding/json"
+	"slices"
 
 	pb "infralb.io/go/gen/infralb/v1"
 )
@@ -11,13 +11,10 @@ import (
 // Record is what a caller keeps on the owner for one load balancer, such as JSON in an
 // annotation. The zero value is that of a new owner.
 type Record struct {
-	// Namespace is where the Service is on the infra cluster.
-	Namespace string `json:"namespace,omitzero"`
-	// InfraID names that cluster, once the Service exists.
-	InfraID string `json:"infraID,omitzero"`
-	// CreateToken is set while an Ensure may still create the Service.
-	CreateToken string `json:"createToken,omitzero"`
-	// Published is the address to give to clients. Once set, it does not change.
+	// Placement is opaque: only the server reads it.
+	Placement string `json:"placement"`
+	// Published is the address to give to clients. Use it only after an Ensure has succeeded: until
+	// then, a record that was copied from another owner has that owner's.
 	Published Address `json:"published,omitzero"`
 }
 
@@ -33,58 +30,40 @@ type Address struct {
 // resourceVersion. That keeps a caller with a stale copy from creating a Service.
 type Store func(context.Context, Record) error
 
-// firstRecord is the record of an owner that has none. A Service that is already the owner's
-// still knows its published address.
-func firstRecord(owner *pb.Owner, found *pb.GetEndpointResponse) Record {
-	balancer := found.GetLoadBalancer()
-	record := Record{Namespace: balancer.GetRef().GetNamespace()}
-	if balancer.GetState() == pb.State_STATE_ABSENT {
-		record.CreateToken = found.GetCreateToken()
-	} else if proto.Equal(balancer.GetRef().GetOwner(), owner) {
-		record.Published = addressOf(balancer.GetPublishedAddress())
+// UnmarshalJSON also reads a record from before 0.2, which has no placement. Its whole text
+// becomes the placement, for the server to migrate.
+func (r *Record) UnmarshalJSON(text []byte) error {
+	var keys map[string]json.RawMessage
+	if err := json.Unmarshal(text, &keys); err != nil {
+		return err
 	}
-	return record
+	if len(keys) > 0 && keys["placement"] == nil {
+		r.Placement = string(text)
+	}
+	type plain Record
+	return json.Unmarshal(text, (*plain)(r))
 }
 
-// after is the record that follows from a reply. keepToken says that an earlier Ensure may
-// still be under way.
-func (r Record) after(reply *pb.EnsureLoadBalancerResponse, keepToken bool) Record {
+// after is the record that follows from a reply.
+func (r Record) after(reply *pb.EnsureLoadBalancerResponse) Record {
 	balancer := reply.GetLoadBalancer()
-	if balancer.GetState() == pb.State_STATE_ABSENT {
-		r.CreateToken = reply.GetCreateToken()
-		return r
-	}
-	if !keepToken {
-		r.CreateToken = ""
-	}
-	if id := balancer.GetInfraId(); id != "" {
-		r.InfraID = id
-	}
-	if r.Published.Host == "" {
-		r.Published = addressOf(balancer.GetPublishedAddress())
-	}
-	if r.Published.Host == "" && balancer.GetState() == pb.State_STATE_READY && len(balancer.GetAddresses()) > 0 {
-		r.Published = addressOf(balancer.GetAddresses()[0])
+	r.Placement = balancer.GetPlacement()
+	address := balancer.GetPublishedAddress()
+	published := Address{address.GetKind(), address.GetEndpoint().GetHost(), address.GetEndpoint().GetPort()}
+	changed := slices.ContainsFunc(balancer.GetFindings(), func(finding *pb.Finding) bool {
+		return finding.GetReason() == "ADDRESS_CHANGED"
+	})
+	if isDeferred(reply) {
+		// An address that the placement does not remember came with a copy of another owner's record.
+		if published.Host != r.Published.Host {
+			r.Published = Address{}
+		}
+	} else if balancer.GetState() == pb.State_STATE_READY && !changed && published.Host != "" {
+		r.Published = published
 	}
 	return r
 }
 
-// locate returns a copy of ref in the recorded namespace, if there is one.
-func (r Record) locate(ref *pb.LoadBalancerRef) *pb.LoadBalancerRef {
-	ref = proto.CloneOf(ref)
-	if ref != nil && r.Namespace != "" {
-		ref.Namespace = r.Namespace
-	}
-	return ref
-}
-
-func addressOf(address *pb.Address) Address {
-	return Address{address.GetKind(), address.GetEndpoint().GetHost(), address.GetEndpoint().GetPort()}
-}
-
-func (a Address) message() *pb.Address {
-	if a.Host == "" {
-		return nil
-	}
-	return &pb.Address{Kind: a.Kind, Endpoint: &pb.Endpoint{Host: a.Host, Port: a.Port}}
+func isDeferred(reply *pb.EnsureLoadBalancerResponse) bool {
+	return reply.GetOutcome() == pb.EnsureOutcome_ENSURE_OUTCOME_DEFERRED
 }

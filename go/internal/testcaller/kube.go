@@ -18,6 +18,10 @@ type cluster struct {
 	}
 	Spec struct {
 		InfraClusterSecretRef *struct{ Name string }
+		ControlPlaneEndpoint  struct {
+			Host string
+			Port int32
+		}
 	}
 	Status struct {
 		Conditions []struct{ Reason string }
@@ -69,7 +73,8 @@ func (k kube) patch(ctx context.Context, target *cluster, subresource string, me
 
 // watch reports each object and then each change, until the stream ends.
 func (k kube) watch(ctx context.Context, changed func(name string, now *cluster)) error {
-	body, err := k.send(ctx, http.MethodGet, "?watch=true", nil)
+	// Without a resourceVersion, a quiet API server on etcd 3.4 waits for its cache in vain.
+	body, err := k.send(ctx, http.MethodGet, "?watch=true&resourceVersion=0", nil)
 	if err != nil {
 		return err
 	}

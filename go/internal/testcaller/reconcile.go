@@ -20,7 +20,7 @@ func (c *controller) reconcile(ctx context.Context, name string, target *cluster
 		Owner: &pb.Owner{Kind: "KubevirtCluster", Namespace: c.namespace, Name: name},
 		Name:  name + "-lb",
 	}
-	if target == nil {
+	if target == nil || !isOurs(target) {
 		c.balancers.Forget(ref)
 		return 0, nil
 	}
@@ -36,14 +36,19 @@ func (c *controller) reconcile(ctx context.Context, name string, target *cluster
 	if target.Metadata.DeletionTimestamp == "" {
 		return c.ensure(ctx, target, ref, record)
 	}
-	if !slices.Contains(target.Metadata.Finalizers, mark) {
-		return 0, nil
-	}
 	reply, err := c.balancers.Delete(ctx, &pb.DeleteLoadBalancerRequest{Ref: ref}, record)
 	if err != nil || reply.Outcome == pb.DeleteOutcome_DELETE_OUTCOME_DELETING {
 		return reply.GetRetryAfter().AsDuration(), err
 	}
 	return 0, c.kube.patch(ctx, target, "", object{"finalizers": nil}, object{})
+}
+
+// isOurs is false for an object that is paused or being moved, or whose deletion is done.
+func isOurs(target *cluster) bool {
+	_, paused := target.Metadata.Annotations["cluster.x-k8s.io/paused"]
+	_, moving := target.Metadata.Annotations["clusterctl.cluster.x-k8s.io/delete-for-move"]
+	done := target.Metadata.DeletionTimestamp != "" && !slices.Contains(target.Metadata.Finalizers, mark)
+	return !paused && !moving && !done
 }
 
 func (c *controller) ensure(
@@ -53,28 +58,46 @@ func (c *controller) ensure(
 	if extra, err := strconv.ParseInt(target.Metadata.Annotations["infralb.io/extra-ports"], 10, 32); err == nil {
 		spec.Ports = append(spec.Ports, &pb.Port{Port: int32(extra)})
 	}
-	store := func(ctx context.Context, record infralb.Record) error {
-		stored, err := json.Marshal(record)
-		if err != nil {
-			return err
-		}
-		patch := object{}
-		if address := record.Published; address.Host != "" {
-			patch["spec"] = object{"controlPlaneEndpoint": object{"host": address.Host, "port": address.Port}}
-		}
-		metadata := object{"finalizers": []string{mark}, "annotations": object{mark: string(stored)}}
-		return c.kube.patch(ctx, target, "", metadata, patch)
+	request := &pb.EnsureLoadBalancerRequest{Ref: ref, Spec: spec}
+	if endpoint := target.Spec.ControlPlaneEndpoint; endpoint.Host != "" {
+		request.EndpointInUse = &pb.Endpoint{Host: endpoint.Host, Port: endpoint.Port}
 	}
-	reply, err := c.balancers.Ensure(ctx, &pb.EnsureLoadBalancerRequest{Ref: ref, Spec: spec}, record, store)
+	store := func(ctx context.Context, next infralb.Record) error {
+		record = next
+		metadata := object{"finalizers": []string{mark}, "annotations": object{mark: string(must(json.Marshal(next)))}}
+		return c.kube.patch(ctx, target, "", metadata, object{})
+	}
+	// A restored object can have its record and no finalizer.
+	if record.Placement != "" && !slices.Contains(target.Metadata.Finalizers, mark) {
+		if err := store(ctx, record); err != nil {
+			return 0, err
+		}
+	}
+	reply, err := c.balancers.Ensure(ctx, request, record, store)
 	switch {
 	case infralb.ReasonOf(err) == infralb.NameTaken:
 		return 0, c.report(ctx, target, "False", "NameTaken")
+	case infralb.ReasonOf(err) == infralb.OwnedElsewhere:
+		return 0, c.report(ctx, target, "False", "OwnedElsewhere")
 	case err != nil:
 		return 0, err
-	case reply.LoadBalancer.State == pb.State_STATE_READY:
-		err = c.report(ctx, target, "True", "Available")
+	case slices.ContainsFunc(reply.LoadBalancer.Findings, func(f *pb.Finding) bool { return f.Reason == "ADDRESS_CHANGED" }):
+		err = c.report(ctx, target, "False", "AddressChanged")
+	case reply.LoadBalancer.State == pb.State_STATE_READY && record.Published.Host != "":
+		err = c.publish(ctx, target, record.Published)
 	}
 	return reply.GetRetryAfter().AsDuration(), err
+}
+
+// publish leaves an endpoint that is set, since clients have it already.
+func (c *controller) publish(ctx context.Context, target *cluster, address infralb.Address) error {
+	if target.Spec.ControlPlaneEndpoint.Host == "" {
+		spec := object{"controlPlaneEndpoint": object{"host": address.Host, "port": address.Port}}
+		if err := c.kube.patch(ctx, target, "", object{}, object{"spec": spec}); err != nil {
+			return err
+		}
+	}
+	return c.report(ctx, target, "True", "Available")
 }
 
 func (c *controller) report(ctx context.Context, target *cluster, status, reason string) error {
