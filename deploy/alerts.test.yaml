@@ -84,7 +84,7 @@ tests:
     interval: 1m
     input_series:
       - *server
-      - series: infralb_calls_total{method="GetEndpoint",code="UNAVAILABLE",reason="INFRA_UNREACHABLE"}
+      - series: infralb_calls_total{method="EnsureLoadBalancer",code="UNAVAILABLE",reason="INFRA_UNREACHABLE"}
         values: 0+5x120
       - series: infralb_clusters{kind="KubevirtCluster",condition="LoadBalancerAvailable",status="Unknown",reason="InfraUnreachable"}
         values: 1x120

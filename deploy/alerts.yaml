@@ -134,7 +134,7 @@ groups:
       - alert: InfralbTenantServiceStuck
         expr: |-
           sum by (reason) (infralb_tenant_services{reason!~"Available|NodeAddressUnstable",
-            reason!~"Unsupported|HeldBack|TooManyServices|InvalidField|InfraRejected|ImmutableField|WouldDisrupt|PolicyDenied|ProviderError|NoBackends|BackendsNotReady|NoWorkers"}) > 0
+            reason!~"Unsupported|HeldBack|TooManyServices|InvalidField|InfraRejected|ImmutableField|WouldDisrupt|PolicyDenied|NameTaken|ProviderError|NoBackends|BackendsNotReady|NoWorkers"}) > 0
         for: 30m
         labels: {severity: warning}
         annotations:
@@ -143,7 +143,7 @@ groups:
       - alert: InfralbTenantServiceMisconfigured
         expr: |-
           sum by (reason) (infralb_tenant_services{
-            reason=~"Unsupported|HeldBack|TooManyServices|InvalidField|InfraRejected|ImmutableField|WouldDisrupt|PolicyDenied|ProviderError|NoBackends|BackendsNotReady|NoWorkers"}) > 0
+            reason=~"Unsupported|HeldBack|TooManyServices|InvalidField|InfraRejected|ImmutableField|WouldDisrupt|PolicyDenied|NameTaken|ProviderError|NoBackends|BackendsNotReady|NoWorkers"}) > 0
         for: 1h
         labels: {severity: info}
         annotations:

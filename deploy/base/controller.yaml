@@ -18,7 +18,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: infralb
-          image: "infralb:0.1.0"
+          image: "infralb:0.2.0"
           args:
             - controller
             - --leader-elect

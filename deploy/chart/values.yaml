@@ -20,6 +20,12 @@ sharedSecretNamespaces: []
 # Whether VMs may run in the management cluster itself, for clusters that name no Secret.
 ownCluster: true
 
+# Makes each new KubevirtCluster infralb's, without an annotation. It needs MutatingAdmissionPolicy.
+defaultForNewClusters:
+  enabled: false
+  # A label selector. Empty: every namespace that infralb works in.
+  namespaceSelector: {}
+
 # The server's policy, as in examples/policy.yaml. It goes into a ConfigMap, and a change takes
 # effect without a restart.
 policy: {}
@@ -43,7 +49,7 @@ controller:
     limits: {memory: 512Mi}
   # Deletes what CAPK's *-kccm templates make with their cluster, as CAPK does. This lets the
   # controller list and delete Deployments, ConfigMaps, ServiceAccounts, Roles and RoleBindings.
-  deleteExtraResources: false
+  deleteExtraResources: true
 
 # Serves the LoadBalancer Services inside the clusters.
 tenantController:

@@ -1,2 +1,2 @@
-{{- $args := ternary (list "--delete-extra-resources") list .Values.controller.deleteExtraResources -}}
+{{- $args := ternary list (list "--delete-extra-resources=false") .Values.controller.deleteExtraResources -}}
 {{ include "infralb.controller" (dict "root" . "component" "controller" "values" .Values.controller "args" $args) }}
