@@ -8,7 +8,7 @@ use std::{
 
 use serde_json::{Value, json};
 use testbed::{
-    ControlPlane, Daemon, Kube, Scratch, Setup, StandIn, crds,
+    ControlPlane, Daemon, Kube, Scratch, Setup, StandIn, crds, documents, eventually,
     fixtures::{condition, kubevirt_cluster, text},
     free_port, path, tool,
 };
@@ -86,6 +86,7 @@ async fn show(kubectl: &str, grpcurl: &str) {
     demo.new_cluster().await;
     demo.stuck_cluster().await;
     demo.tenant_service(&tenant.kube()).await;
+    demo.tenant_web(&tenant.kube()).await;
     demo.whole_fleet().await;
 
     let request =
@@ -94,7 +95,7 @@ async fn show(kubectl: &str, grpcurl: &str) {
     println!("  {kubectl} --kubeconfig {config} -n {NAMESPACE} describe kubevirtcluster stuck");
     println!("  {kubectl} --kubeconfig {} -n vms get services", infra.kubeconfig());
     println!("  {kubectl} --kubeconfig {} describe service web", tenant.kubeconfig());
-    println!("  {infralb} explain cluster/stuck -n {NAMESPACE} --local --kubeconfig {config}");
+    println!("  {infralb} explain cluster/stuck -n {NAMESPACE} --kubeconfig {config}");
     println!("  {infralb} check -A --kubeconfig {config}");
     println!(
         "  {grpcurl} -plaintext -d '{request}' 127.0.0.1:{port} infralb.v1.LoadBalancerService/ListLoadBalancers"
@@ -175,8 +176,37 @@ impl Demo {
         println!("   The tenant's Service has {}.", text(&service, ingress));
     }
 
+    async fn tenant_web(&self, tenant: &Kube) {
+        println!(
+            "\n4. prod may use a shared Gateway. Its Service ingress asks for the name \"*\"."
+        );
+        crds::install(&self.infra, &crds::gateway_api("v1")).await;
+        self.infra.namespace("gateways").await;
+        self.infra.web_gateway("gateways", "192.0.2.80").await;
+        let option = json!({"infralb.io/tenant-gateway": "gateways/web"});
+        self.management.annotate(&path("kubevirtclusters", NAMESPACE, "prod"), option).await;
+        tenant.create(documents(include_str!("tenant-web.yaml")).remove(0)).await;
+        let routes = eventually(async || {
+            Some(self.infra.routes("vms").await)
+                .filter(|routes| routes.len() == 2)
+                .ok_or("no routes".into())
+        });
+        for route in routes.await {
+            let [kind, name] = ["/kind", "/spec/hostnames/0"].map(|part| text(&route, part));
+            println!("   A stand-in gateway accepts the {kind} for {name}.");
+            self.infra.accept_route(&route).await;
+        }
+        let ingress = "/status/loadBalancer/ingress/0/ip";
+        let service = path("services", "default", "ingress");
+        let service = tenant.until(&service, |service| !text(service, ingress).is_empty()).await;
+        println!(
+            "   It shows the Gateway's {}, and has no address of its own.",
+            text(&service, ingress)
+        );
+    }
+
     async fn whole_fleet(&self) {
-        println!("\n4. The cluster prod gets its stand-in VMs. One command shows the whole fleet.");
+        println!("\n5. The cluster prod gets its stand-in VMs. One command shows the whole fleet.");
         self.start_vm("prod-vm", "prod-lb", "10.244.0.3").await;
         let services = self.infra.list(&path("services", "vms", "")).await;
         let mut names = services.iter().map(|service| text(service, "/metadata/name"));
@@ -197,12 +227,14 @@ impl Demo {
         );
     }
 
-    /// Starts a stand-in VM that `service` selects, and waits until it is a backend.
+    /// Starts a stand-in VM that `service` selects, and waits until it is a backend of all that do.
     async fn start_vm(&self, name: &str, service: &str, ip: &str) {
         let selector =
             self.infra.get(&path("services", "vms", service)).await["spec"]["selector"].take();
+        let services = self.infra.list(&path("services", "vms", "")).await;
+        let count = services.iter().filter(|other| other["spec"]["selector"] == selector).count();
         self.infra.vm_pod("vms", name, selector, ip, true).await;
-        let has_it = |slices: &Value| slices.to_string().contains(ip);
+        let has_it = |slices: &Value| slices.to_string().matches(ip).count() >= count;
         self.infra.until(&path("endpointslices", "vms", ""), has_it).await;
     }
 
