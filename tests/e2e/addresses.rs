@@ -3,11 +3,15 @@
 //! Each scenario runs against the stand-in, and by name against the real MetalLB, which keeps the
 //! stand-in honest.
 
+mod annotations;
+mod any_spec;
 mod edits;
 mod random;
 mod recovery;
+mod remade;
 mod rules;
 mod scene;
+mod sharing;
 mod site;
 mod takeover;
 mod tenants;
@@ -34,27 +38,35 @@ macro_rules! against_both {
 }
 
 against_both! {
-    edits::the_provider_takes_an_address_away_for_each_edit_that_is_guarded_against,
-    edits::a_new_policy_moves_no_cluster_and_holds_for_new_ones,
-    edits::an_annotation_that_selects_another_address_is_refused,
-    edits::a_label_that_the_pool_needs_cannot_change,
-    edits::an_edit_that_keeps_the_address_goes_through,
-    edits::an_address_behind_an_advertised_host_is_kept,
-    edits::an_address_behind_the_users_own_name_is_kept,
-    edits::a_second_family_is_gained_where_the_pool_has_one,
-    edits::a_second_family_that_the_pool_lacks_costs_no_address,
-    edits::dual_stack_cannot_be_required_while_one_address_is_held,
-    takeover::a_take_over_under_a_policy_keeps_the_address,
-    takeover::a_take_over_with_an_edited_template_is_refused,
-    recovery::a_lost_address_that_is_free_comes_back,
-    recovery::a_restored_address_survives_a_second_family,
-    recovery::a_lost_address_comes_back_once_its_holder_is_gone,
-    recovery::a_holder_out_of_sight_is_not_named_and_costs_no_address,
-    recovery::two_clusters_that_hold_each_others_address_get_their_own_back,
+    edits::unguarded_edits_lose_the_address,
+    edits::a_new_policy_moves_no_cluster,
+    edits::a_moving_annotation_is_refused,
+    edits::a_pools_label_cannot_change,
+    edits::a_harmless_edit_goes_through,
+    edits::an_advertised_host_keeps_its_ip,
+    edits::a_users_own_host_keeps_its_ip,
+    edits::a_second_family_is_gained,
+    edits::a_missing_family_costs_no_address,
+    edits::requiring_dual_stack_late_is_refused,
+    takeover::a_policy_spares_a_take_over,
+    takeover::an_edited_template_stops_a_take_over,
+    recovery::a_free_lost_address_comes_back,
+    recovery::a_restored_ip_survives_dual_stack,
+    recovery::an_address_returns_when_its_holder_goes,
+    recovery::an_unseen_holder_costs_no_address,
+    recovery::swapped_addresses_are_swapped_back,
     tenants::a_new_policy_moves_no_tenant_service,
-    tenants::a_deleted_infra_service_returns_on_its_address,
-    tenants::a_tenant_is_warned_when_its_address_has_been_taken,
+    tenants::a_tenants_address_survives_deletion,
+    tenants::a_tenant_is_warned_of_a_taken_address,
     tenants::a_tenant_may_ask_for_another_address,
-    rules::two_tenants_get_two_pools_and_a_reserved_address_survives_a_restore,
-    random::random_edits_policies_and_take_overs_move_no_address,
+    rules::each_tenant_gets_its_own_pool,
+    remade::a_refusal_outlives_the_service,
+    remade::manual_source_ranges_come_back,
+    remade::the_ip_behind_a_name_comes_back,
+    sharing::ending_the_sharing_is_refused,
+    sharing::a_sharing_partner_is_no_rival,
+    sharing::local_policy_shares_only_with_same_pods,
+    tenants::a_private_request_is_never_exposed,
+    any_spec::random_specs_keep_the_endpoint,
+    random::random_edits_move_no_address,
 }

@@ -1,7 +1,9 @@
 //! The CLI's output, as transcripts in `snapshots/`.
 
 mod check;
+mod kubectl;
 mod status;
+mod tenants;
 
 use std::{fmt::Write, process::Command};
 
@@ -14,7 +16,7 @@ use testbed::{
     free_port, path, until,
 };
 
-use crate::{capk, lab::*};
+use crate::support::{capk, lab::*};
 
 /// The CLI with only the test's kubeconfig and namespace.
 fn local(lab: &Lab, line: &str) -> Command {
@@ -55,6 +57,9 @@ async fn record(lines: &[&str], command: impl Fn(&str) -> Command) -> String {
 
 /// A running cluster as CAPK leaves it. Returns its KubevirtCluster's path.
 async fn capk_cluster(lab: &Lab, name: &str, ip: &str) -> String {
+    if lab.infra.get(&path("namespaces", "", lab.ns)).await.is_null() {
+        lab.infra.namespace(lab.ns).await;
+    }
     lab.infra.create(capk::service(lab.ns, name)).await;
     lab.infra.assign(&lab.service(&format!("{name}-lb")), json!([{"ip": ip}])).await;
     lab.management.owned(capk::object(lab.ns, name, ip), "KubeadmControlPlane").await
@@ -124,7 +129,7 @@ async fn a_load_balancers_life() {
 }
 
 #[tokio::test]
-async fn explain_marks_each_link_that_breaks() {
+async fn explain_marks_each_broken_link() {
     let lab = Lab::new("explain").await;
     let _controller = lab.start("controller").await;
     let mut text = transcript(
@@ -161,7 +166,7 @@ async fn explain_marks_each_link_that_breaks() {
 }
 
 #[tokio::test]
-async fn explain_finds_a_generated_name_and_names_what_could_stop_the_probe() {
+async fn explain_names_what_stops_the_probe() {
     let lab = Lab::new("suspects").await;
     let _controller = lab.start("controller").await;
     let owner = lab.management.cluster(lab.ns, "prod", "KubeadmControlPlane").await;
@@ -196,7 +201,7 @@ async fn explain_finds_a_generated_name_and_names_what_could_stop_the_probe() {
 }
 
 #[tokio::test]
-async fn explain_blames_the_credentials_once_their_account_is_deleted() {
+async fn explain_blames_revoked_credentials() {
     let lab = Lab::new("revoked-cli").await;
     lab.use_account(lab.ns, &[rule("*", "services events pods endpointslices")]).await;
     assert_eq!(run(lab.cli("ensure web --port 80 --type ClusterIP --secret infra")).await.0, 0);
@@ -213,7 +218,7 @@ async fn explain_blames_the_credentials_once_their_account_is_deleted() {
 }
 
 #[tokio::test]
-async fn each_call_works_with_no_server_and_the_newer_fields_have_flags() {
+async fn each_call_works_without_a_server() {
     let mut lab = Lab::new("serverless").await;
     lab.server.process.kill();
     let call = async |line: &str| {
@@ -242,7 +247,7 @@ async fn each_call_works_with_no_server_and_the_newer_fields_have_flags() {
 }
 
 #[tokio::test]
-async fn watch_and_wait_show_each_cause_as_it_comes() {
+async fn watch_shows_each_cause_as_it_comes() {
     let (lab, files) = (Lab::new("live").await, Scratch::default());
     let mut watch = Process::start(&mut lab.cli("watch web"), files.path("watch"));
     watch.says("Absent").await;
@@ -260,7 +265,7 @@ async fn watch_and_wait_show_each_cause_as_it_comes() {
 }
 
 #[tokio::test]
-async fn help_completions_and_a_missing_server() {
+async fn help_needs_no_server() {
     let infralb = async |line: &str| {
         let mut command = Command::new(INFRALB);
         command.args(line.split(' '));

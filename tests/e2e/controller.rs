@@ -1,4 +1,15 @@
-//! The cases from bug reports, the options, and the examples.
+//! The controller of KubevirtClusters and VirtinkClusters. This file has the cases from bug
+//! reports, the options and the examples.
+
+mod blocked;
+mod events;
+mod hand_back;
+mod leader;
+mod lifecycle;
+mod objects;
+mod replicas;
+mod rivals;
+mod takeover;
 
 use serde_json::{Value, json};
 use testbed::{
@@ -7,9 +18,7 @@ use testbed::{
     path,
 };
 
-use crate::lab::*;
-
-const KUBEADM: &str = "KubeadmControlPlane";
+use crate::support::lab::*;
 
 fn ports(service: &Value) -> Vec<u64> {
     service["spec"]["ports"]
@@ -21,7 +30,7 @@ fn ports(service: &Value) -> Vec<u64> {
 }
 
 #[tokio::test]
-async fn case_missing_namespace() {
+async fn a_missing_namespace_is_created() {
     let lab = Lab::new("platform").await;
     let _controller = lab.start("controller").await;
     lab.infra.namespace("platform-accounts").await;
@@ -68,7 +77,7 @@ async fn case_missing_namespace() {
 }
 
 #[tokio::test]
-async fn case_static_endpoint() {
+async fn a_static_endpoint_is_kept() {
     let lab = Lab::new("static").await;
     let _controller = lab.start("controller").await;
     let case = lab.case(include_str!("../cases/static-endpoint.yaml")).remove(0);
@@ -108,7 +117,7 @@ async fn case_static_endpoint() {
 }
 
 #[tokio::test]
-async fn case_hostname_only() {
+async fn a_hostname_ingress_is_published() {
     let lab = Lab::new("hostname").await;
     let _controller = lab.start("controller").await;
     let object = lab
@@ -128,7 +137,7 @@ async fn case_hostname_only() {
 }
 
 #[tokio::test]
-async fn case_same_name() {
+async fn a_namesake_cannot_take_a_service() {
     let (a, b) = (Lab::new("team-a").await, Lab::new("team-b").await);
     let _controllers = (a.start("controller").await, b.start("controller").await);
     let mut case = documents(include_str!("../cases/same-name.yaml"));
@@ -152,7 +161,7 @@ async fn case_same_name() {
 }
 
 #[tokio::test]
-async fn case_node_port() {
+async fn a_node_port_is_published() {
     let lab = Lab::new("node-port").await;
     let _controller = lab.start("controller").await;
     let object = lab
@@ -169,7 +178,7 @@ async fn case_node_port() {
 }
 
 #[tokio::test]
-async fn case_virtink() {
+async fn a_virtink_cluster_gets_its_endpoint() {
     const LOCATION: &str = "load-balancer.hetzner.cloud/location";
     let lab = Lab::new("virtink").await;
     let _controller = lab.start("controller").await;
@@ -208,7 +217,7 @@ async fn case_virtink() {
 }
 
 #[tokio::test]
-async fn a_host_in_another_spelling_is_published_as_kubeadm_takes_it() {
+async fn a_host_is_normalized_for_kubeadm() {
     let lab = Lab::new("spelling").await;
     let _controller = lab.start("controller").await;
     let mut object = kubevirt_cluster(lab.ns, "prod");
@@ -219,7 +228,7 @@ async fn a_host_in_another_spelling_is_published_as_kubeadm_takes_it() {
 }
 
 #[tokio::test]
-async fn a_field_that_the_server_refuses_is_traced_to_its_option() {
+async fn a_refused_field_names_its_option() {
     let lab = Lab::new("traced").await;
     let _controller = lab.start("controller").await;
     let mut object = kubevirt_cluster(lab.ns, "prod");
@@ -234,7 +243,7 @@ async fn a_field_that_the_server_refuses_is_traced_to_its_option() {
 }
 
 #[tokio::test]
-async fn every_option_reaches_the_service_and_a_bad_one_changes_nothing() {
+async fn every_option_reaches_the_service() {
     let lab = Lab::new("options").await;
     let _controller = lab.start("controller").await;
     let mut object = kubevirt_cluster(lab.ns, "all");
@@ -313,7 +322,7 @@ async fn every_option_reaches_the_service_and_a_bad_one_changes_nothing() {
 }
 
 #[tokio::test]
-async fn nodes_get_the_ports_that_they_need_to_join() {
+async fn nodes_get_their_join_ports() {
     let lab = Lab::new("joins").await;
     let _controller = lab.start("controller").await;
     for (name, kind, expected) in [
@@ -327,7 +336,7 @@ async fn nodes_get_the_ports_that_they_need_to_join() {
 }
 
 #[tokio::test]
-async fn an_object_that_cannot_be_decoded_is_told_so_and_stops_no_other() {
+async fn an_undecodable_object_stops_no_other() {
     let lab = Lab::new("undecodable").await;
     let mut odd = kubevirt_cluster(lab.ns, "odd");
     odd["spec"]["controlPlaneServiceTemplate"]["metadata"] =
@@ -344,7 +353,7 @@ async fn an_object_that_cannot_be_decoded_is_told_so_and_stops_no_other() {
 }
 
 #[tokio::test]
-async fn a_mistyped_namespace_can_be_corrected_until_the_service_exists_and_never_after() {
+async fn the_namespace_is_fixed_once_in_use() {
     let lab = Lab::new("placement").await;
     let _controller = lab.start("controller").await;
     let template = |namespace: &str| json!({"spec": {"controlPlaneServiceTemplate": {"metadata": {"namespace": namespace}}}});

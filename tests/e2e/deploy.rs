@@ -1,7 +1,10 @@
 //! `deploy/`, applied to real API servers.
 
 mod chart;
-mod kubelet;
+pub mod home;
+pub mod kubelet;
+pub mod new_clusters;
+mod readme;
 mod walk;
 
 use std::process::Command;
@@ -12,7 +15,7 @@ use testbed::{
 };
 
 use self::kubelet::Kubelet;
-use crate::{lab::*, tenancy::*};
+use crate::support::{lab::*, tenancy::*};
 
 const SYSTEM: &str = "infralb-system";
 
@@ -24,18 +27,18 @@ async fn kubectl(plane: &ControlPlane, line: &str) {
     assert_eq!(code, 0, "kubectl {line}: {error}");
 }
 
+pub fn cert_manager() -> [Value; 2] {
+    ["Issuer", "Certificate"]
+        .map(|kind| crds::small("cert-manager.io", kind, &["v1"], &crds::anything()))
+}
+
 #[tokio::test]
-async fn the_deployments_do_every_job_with_the_shipped_roles() {
+async fn the_shipped_roles_are_enough() {
     let with_controllers = Setup { controllers: true, ..Setup::default() };
     let (management, infra) =
         tokio::join!(ControlPlane::start(Setup::default()), ControlPlane::start(with_controllers));
-    let (kube, status) = (management.kube(), crds::anything());
-    crds::install(
-        &kube,
-        &["Issuer", "Certificate"]
-            .map(|kind| crds::small("cert-manager.io", kind, &["v1"], &status)),
-    )
-    .await;
+    let kube = management.kube();
+    crds::install(&kube, &cert_manager()).await;
     crds::install(&infra.kube(), &[crds::vmi()]).await;
     infra.kube().namespace("narrow").await;
     infra.kube().node("host", &[("InternalIP", NODE_IP)]).await;
@@ -120,7 +123,7 @@ async fn the_deployments_do_every_job_with_the_shipped_roles() {
 }
 
 #[tokio::test]
-async fn an_overlay_with_another_namespace_needs_nothing_of_the_usual_one() {
+async fn an_overlay_can_change_the_namespace() {
     let files = Scratch::default();
     std::os::unix::fs::symlink(std::path::absolute("deploy").unwrap(), files.path("deploy"))
         .unwrap();

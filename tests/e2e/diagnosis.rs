@@ -1,4 +1,7 @@
-//! Each finding. Those of deletion and of a lost address are in `server` and `lifecycle`.
+//! Each finding. Those of deletion and of a lost address are in `api::calls` and
+//! `controller::lifecycle`.
+
+mod serving;
 
 use infralb::v1::{self, ServiceType, State};
 use serde_json::json;
@@ -8,10 +11,10 @@ use testbed::{
     path, until,
 };
 
-use crate::lab::*;
+use crate::support::lab::*;
 
 #[tokio::test]
-async fn each_implementations_event_gives_its_cause_and_remedy() {
+async fn each_providers_event_has_a_remedy() {
     let lab = Lab::new("providers").await;
     let hetzner = "Error syncing load balancer: neither load-balancer.hetzner.cloud/location nor load-balancer.hetzner.cloud/network-zone set";
     let cases = [
@@ -76,7 +79,7 @@ async fn each_implementations_event_gives_its_cause_and_remedy() {
 }
 
 #[tokio::test]
-async fn ciliums_conditions_count_until_they_turn_true() {
+async fn ciliums_false_conditions_count() {
     const SHARING: &str = "already_allocated_incompatible_service";
     let lab = Lab::new("cilium").await;
     lab.ensure("lb", |_| ()).await;
@@ -101,7 +104,7 @@ async fn ciliums_conditions_count_until_they_turn_true() {
 }
 
 #[tokio::test]
-async fn a_cause_passes_and_an_earlier_services_events_do_not_count() {
+async fn past_causes_do_not_count() {
     let lab = Lab::new("passing").await;
     let service = lab.service("lb");
     lab.ensure("lb", |_| ()).await;
@@ -129,7 +132,7 @@ async fn a_cause_passes_and_an_earlier_services_events_do_not_count() {
 }
 
 #[tokio::test]
-async fn a_refusal_outlasts_its_event_and_the_server_at_the_cost_of_one_write() {
+async fn a_refusal_outlasts_its_event() {
     const REFUSAL: &str = "/metadata/annotations/infralb.io~1refusal";
     let mut lab = Lab::new("expired").await;
     lab.use_account(lab.ns, &[rule("get list watch create patch", "services events")]).await;
@@ -167,7 +170,7 @@ async fn a_refusal_outlasts_its_event_and_the_server_at_the_cost_of_one_write() 
 }
 
 #[tokio::test]
-async fn a_success_does_not_erase_the_failure_of_its_own_attempt() {
+async fn a_half_success_keeps_its_failure() {
     let lab = Lab::new("half-success").await;
     let announced = r#"announcing from node "host" with protocol "layer2""#;
     for (name, failure, (success, words), reason) in [
@@ -193,7 +196,7 @@ async fn a_success_does_not_erase_the_failure_of_its_own_attempt() {
 }
 
 #[tokio::test]
-async fn a_deletion_that_the_cloud_refuses_is_named_behind_its_finalizer() {
+async fn a_refused_cloud_deletion_is_named() {
     let lab = Lab::new("undeletable").await;
     let service = lab.service("lb");
     lab.ensure("lb", |_| ()).await;
@@ -209,7 +212,7 @@ async fn a_deletion_that_the_cloud_refuses_is_named_behind_its_finalizer() {
 }
 
 #[tokio::test]
-async fn a_new_cause_reaches_the_condition_and_the_events_without_a_flood() {
+async fn a_new_cause_floods_no_events() {
     let lab = Lab::new("flood").await;
     let _controller = lab.start("controller").await;
     let (object, service) = (
@@ -239,7 +242,7 @@ async fn a_new_cause_reaches_the_condition_and_the_events_without_a_flood() {
 }
 
 #[tokio::test]
-async fn explain_follows_the_selector_to_the_vms() {
+async fn explain_follows_the_selector() {
     let lab = Lab::new("backends").await;
     lab.ensure("lb", |spec| {
         (spec.r#type, spec.selector) =
@@ -273,7 +276,7 @@ async fn explain_follows_the_selector_to_the_vms() {
 }
 
 #[tokio::test]
-async fn a_missing_read_permission_is_a_finding_that_passes_once_it_is_granted() {
+async fn a_missing_permission_is_a_finding() {
     let lab = Lab::new("blind").await;
     lab.use_account(lab.ns, &[rule("get list watch create", "services")]).await;
     let on_node = lab
@@ -307,13 +310,7 @@ async fn a_node_port_keeps_to_one_ready_node() {
         .node("b", &[("InternalIP", "10.0.0.2"), ("ExternalIP", "192.0.2.2"), ("Hostname", "b")])
         .await;
     watch.finding("NODE_ADDRESS_UNSTABLE", "192.0.2.2:").await;
-    let published = lab.get("lb", false).await.unwrap().addresses.remove(0);
-    lab.try_ensure("lb", |request| {
-        (request.published_address, spec(request).r#type) =
-            (Some(published), ServiceType::NodePort.into());
-    })
-    .await
-    .unwrap();
+    lab.ensure("lb", |spec| spec.set_type(ServiceType::NodePort)).await;
 
     lab.infra.node("a", &[("ExternalIP", "192.0.2.1")]).await;
     assert_says(&endpoint(&watch.until(|lb| lb.addresses.len() == 4).await), &["192.0.2.2:"]);
@@ -331,7 +328,7 @@ async fn a_node_port_keeps_to_one_ready_node() {
 }
 
 #[tokio::test]
-async fn a_bystanders_warning_is_not_given_as_the_cause_of_a_missing_address() {
+async fn a_bystanders_warning_is_no_cause() {
     let lab = Lab::new("bystander").await;
     let hinted = |spec: &mut v1::LoadBalancerSpec| {
         spec.annotations.insert("service.kubernetes.io/topology-mode".into(), "Auto".into());

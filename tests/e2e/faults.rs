@@ -4,10 +4,12 @@
 //! and `INFRALB_TEST_ROUNDS` says how often each fault comes.
 
 mod callers;
+mod plain;
 mod rig;
 mod rival;
 mod settled;
 mod user;
+mod web;
 
 use std::time::Instant;
 
@@ -17,10 +19,13 @@ use testbed::eventually;
 
 use self::{
     callers::Program,
+    plain::PlainCaller,
     rig::{FAULTS, Rig},
     rival::Rival,
     user::User,
+    web::WebCaller,
 };
+use crate::support::lab::HEAVY;
 
 const OBJECTS: usize = 200;
 /// The first few names are taken by Services that are not the objects'.
@@ -32,8 +37,8 @@ fn setting(name: &str, default: usize) -> usize {
     std::env::var(name).map_or(default, |value| value.parse().expect(name))
 }
 
-async fn operate(users: &mut [User], rival: &Rival, count: usize) {
-    join_all(users.iter_mut().map(|user| user.operate(rival, count.div_ceil(USERS)))).await;
+async fn operate(users: &mut [User], others: (&Rival, &PlainCaller, &WebCaller), count: usize) {
+    join_all(users.iter_mut().map(|user| user.operate(others, count.div_ceil(USERS)))).await;
 }
 
 async fn run(program: Program) {
@@ -43,8 +48,12 @@ async fn run(program: Program) {
     let mut rng = Rng::with_seed(seed as u64);
     let mut rig = Rig::start(program).await;
     let taken = settled::take_names(&rig.lab).await;
-    let rival = Rival::new(&rig.lab);
-    let mut users = join_all((0..USERS).map(|index| User::new(&rig.lab, index, rng.fork()))).await;
+    let rival = Rival::new(&rig.lab, &rig.abroad);
+    let plain = PlainCaller::new(&rig.lab);
+    let web = WebCaller::new([&rig.lab, &rig.abroad]);
+    let mut users =
+        join_all((0..USERS).map(|index| User::new([&rig.lab, &rig.abroad], index, rng.fork())))
+            .await;
 
     let started = Instant::now();
     for _ in 0..rounds {
@@ -52,42 +61,48 @@ async fn run(program: Program) {
         rng.shuffle(&mut faults);
         for fault in faults {
             let during = rng.usize(steps / 10..=steps / 2);
-            rig.callers.leader().await;
-            operate(&mut users, &rival, steps - during).await;
+            rig.has_callers().await;
+            operate(&mut users, (&rival, &plain, &web), steps - during).await;
             rig.inject(fault).await;
-            operate(&mut users, &rival, during).await;
+            operate(&mut users, (&rival, &plain, &web), during).await;
             rig.heal(fault).await;
             println!("{:.0?}: {fault:?} is over", started.elapsed());
         }
     }
 
     let healed = Instant::now();
+    let (plain_calls, kept) = plain.finish(&rig.lab).await;
+    let (web_calls, clashes) = web.finish().await;
     let left = eventually(async || {
-        rig.callers.leader().await;
-        settled::check(&rig.lab, &taken).await
+        rig.has_callers().await;
+        settled::check([&rig.lab, &rig.abroad], &taken).await
     })
     .await;
     let settling = healed.elapsed();
     join_all(users.iter_mut().map(User::check_all)).await;
     let (calls, refused) = rival.finish().await;
-    let writes: usize = users.iter().map(|user| user.writes).sum();
-    let endpoints: usize = users.iter().map(|user| user.endpoints).sum();
+    let total = |count: fn(&User) -> usize| users.iter().map(count).sum::<usize>();
+    let (writes, endpoints) = (total(|user| user.writes), total(|user| user.endpoints));
+    let (copies, moves) = (total(|user| user.copies), total(|user| user.moves));
     println!(
-        "seed {seed}: {} operations ({writes} writes to objects, {calls} calls by a rival) under {} faults; \
-         {endpoints} endpoints followed, {refused} thefts refused, {left} objects settled in {settling:.0?}",
-        writes + calls,
+        "seed {seed}: {} operations ({writes} writes to objects, with {copies} copies and {moves} moves; \
+         {calls} calls by rivals; {plain_calls} plain calls; {web_calls} on web names) under {} faults; {endpoints} endpoints followed, \
+         {refused} thefts, {clashes} names and {kept} changes of address refused, {left} objects settled in {settling:.0?}",
+        writes + calls + plain_calls + web_calls,
         rounds * FAULTS.len(),
     );
-    assert!(left > TAKEN && endpoints >= left - TAKEN && refused > 0);
+    assert!(left > TAKEN && endpoints >= left - TAKEN);
+    assert!([refused, kept, clashes, copies, moves].iter().all(|count| *count > 0));
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn nothing_leaks_or_moves_and_everything_settles() {
-    run(Program::Controller).await;
+async fn the_controller_survives_faults() {
+    let _turn = HEAVY.lock().await;
+    Box::pin(run(Program::Controller)).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Go"]
-async fn a_caller_on_the_go_package_leaks_and_moves_nothing_either() {
-    run(Program::Go).await;
+async fn the_go_package_survives_faults() {
+    Box::pin(run(Program::Go)).await;
 }

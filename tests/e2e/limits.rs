@@ -1,4 +1,12 @@
-//! The limits, and that one infra cluster's trouble stays its own.
+//! The limits, and that one caller, neighbour or infra cluster cannot stop the rest.
+
+mod callers;
+mod capped;
+mod connections;
+mod credentials;
+mod objects;
+mod overload;
+mod requests;
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use infralb::v1;
@@ -6,13 +14,13 @@ use testbed::{Link, Proxy, eventually, until};
 use tonic::Code;
 use tonic_types::StatusExt;
 
-use crate::lab::*;
+use crate::support::lab::*;
 
 /// Adds the Secret `other`, which reaches the infra cluster through a proxy.
 async fn other_cluster(lab: &Lab) -> Proxy {
     let proxy = Proxy::start(INFRA.port).await;
     let config = INFRA.admin_config_via(proxy.port);
-    lab.management.secret(lab.ns, "other", &[("kubeconfig", &config), ("namespace", lab.ns)]).await;
+    lab.add_secret("other", &config).await;
     proxy
 }
 
@@ -21,7 +29,7 @@ fn via_other(request: &mut v1::EnsureLoadBalancerRequest) {
 }
 
 #[tokio::test]
-async fn a_request_that_is_too_large_is_refused() {
+async fn an_oversized_request_is_refused() {
     let lab = Lab::new("sizes").await;
     let ports = lab.try_ensure("lb", |request| spec(request).ports = (1..3002).map(port).collect());
     assert_error(ports.await, Code::InvalidArgument, "INVALID_FIELD", &["limit of 3000"]);
@@ -32,7 +40,7 @@ async fn a_request_that_is_too_large_is_refused() {
 }
 
 #[tokio::test]
-async fn a_stream_past_the_limit_is_refused_until_another_ends() {
+async fn a_stream_past_the_limit_is_refused() {
     let lab = Lab::with_flags("streams", "--max-streams 1").await;
     let first = lab.watch("lb").await;
     let wait = lab.try_ensure("lb", |request| request.wait = Some(seconds(60))).await;
@@ -44,7 +52,7 @@ async fn a_stream_past_the_limit_is_refused_until_another_ends() {
 }
 
 #[tokio::test]
-async fn a_stalled_cluster_gets_only_its_share_of_the_calls() {
+async fn a_stalled_cluster_gets_only_its_share() {
     let lab = Lab::with_flags("stalled", "--max-calls 16").await;
     let proxy = other_cluster(&lab).await;
     proxy.set(Link::Stalled);
@@ -77,7 +85,7 @@ async fn a_call_past_the_limit_is_refused() {
 }
 
 #[tokio::test]
-async fn an_idle_cluster_is_dropped_and_makes_room() {
+async fn an_idle_cluster_makes_room() {
     let lab = Lab::with_flags("idle", "--max-clusters 1 --idle-timeout 300ms").await;
     let proxy = other_cluster(&lab).await;
     let watch = lab.watch("lb").await;

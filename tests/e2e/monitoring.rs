@@ -1,6 +1,7 @@
 //! Holds the alerts, their tests and the dashboard against the series that real processes export.
 
 mod series;
+mod telemetry;
 
 use serde_json::{Value, json};
 use testbed::{
@@ -10,7 +11,7 @@ use testbed::{
 };
 
 use self::series::{Selector, Series};
-use crate::{lab::*, tenancy};
+use crate::support::{lab::*, tenancy};
 
 const ALERTS: &str = include_str!("../../deploy/alerts.yaml");
 const ALERT_TESTS: &str = include_str!("../../deploy/alerts.test.yaml");
@@ -88,7 +89,7 @@ fn check_files(exported: &[Series]) -> Result<(), String> {
 
 /// A cluster whose Secret is its own, and holds `kubeconfig`.
 async fn cluster_with_secret(lab: &Lab, name: &str, kubeconfig: &str) -> String {
-    lab.management.secret(lab.ns, name, &[("kubeconfig", kubeconfig), ("namespace", lab.ns)]).await;
+    lab.add_secret(name, kubeconfig).await;
     let mut object = kubevirt_cluster(lab.ns, name);
     object["spec"]["infraClusterSecretRef"]["name"] = name.into();
     lab.management.owned(object, "KubeadmControlPlane").await
@@ -150,7 +151,7 @@ async fn make_tenant_services(lab: &Lab, tenant: &tenancy::Tenant) {
 }
 
 #[tokio::test]
-async fn the_alerts_their_tests_and_the_dashboard_read_what_stuck_clusters_export() {
+async fn queries_match_the_exported_series() {
     let (lab, tenant, tenant_controller) = tenancy::served("stuck", "").await;
     let controller = lab.start("controller --resync 2s").await;
     let dead = Proxy::start(INFRA.port).await;
@@ -198,7 +199,7 @@ async fn the_alerts_their_tests_and_the_dashboard_read_what_stuck_clusters_expor
 }
 
 #[test]
-fn each_alert_is_tested_is_in_the_manual_and_names_the_status_command() {
+fn each_alert_is_tested_and_documented() {
     let alerts = documents(ALERTS).remove(0);
     let rules = having(&alerts, "alert");
     assert_eq!(rules.len(), ALERTS.matches("- alert:").count());

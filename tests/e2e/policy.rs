@@ -1,40 +1,14 @@
 //! The policy's rules, as any caller meets them.
 
+use std::time::Duration;
+
 use futures::future::join_all;
 use infralb::v1;
 use serde_json::{Value, json};
-use testbed::{Daemon, Scratch, fixtures::rule, until};
+use testbed::{Daemon, Webhook, fixtures::rule, until};
 use tonic::Code;
 
-use crate::lab::*;
-
-/// A server that follows a policy file.
-struct Ruled {
-    lab: Lab,
-    files: Scratch,
-}
-
-impl Ruled {
-    async fn new(ns: &'static str, policy: &str) -> Self {
-        let files = Scratch::default();
-        let flags = format!("--policy {}", files.write("policy.yaml", policy));
-        let mut lab = Lab::with_flags(ns, &flags).await;
-        lab.server.process.says("the policy is in force").await;
-        Self { lab, files }
-    }
-
-    async fn replace(&self, policy: &str) {
-        let loads = || self.lab.server.process.log().matches("the policy is in force").count();
-        let before = loads();
-        self.files.write("policy.yaml", policy);
-        until("the policy is loaded", async || loads() > before).await;
-    }
-}
-
-fn ingress(ip: &str) -> v1::Address {
-    let endpoint = Some(v1::Endpoint { host: ip.into(), port: 6443 });
-    v1::Address { kind: v1::AddressKind::Ingress.into(), endpoint }
-}
+use crate::support::lab::*;
 
 const STRICT: &str = "
 rules:
@@ -48,9 +22,8 @@ rules:
 ";
 
 #[tokio::test]
-async fn a_rule_shapes_its_owners_services_and_no_others() {
-    let ruled = Ruled::new("rule-shapes", STRICT).await;
-    let lab = &ruled.lab;
+async fn a_rule_applies_only_to_its_owners() {
+    let lab = Lab::with_policy("rule-shapes", STRICT).await;
     let own_class = |spec: &mut v1::LoadBalancerSpec| {
         spec.load_balancer_class = "example.net/mine".into();
         spec.allocate_node_ports = Some(true);
@@ -71,7 +44,7 @@ async fn a_rule_shapes_its_owners_services_and_no_others() {
     assert_ne!(others.await.unwrap().load_balancer.unwrap().ports[0].node_port, 0);
 
     // The class cannot change, so it stays when its rule goes.
-    ruled.replace("{}").await;
+    lab.use_policy("{}").await;
     lab.ensure("lb", own_class).await;
     let service = lab.infra.get(&lab.service("lb")).await;
     assert_eq!(service["metadata"]["labels"]["tier"], Value::Null);
@@ -80,45 +53,45 @@ async fn a_rule_shapes_its_owners_services_and_no_others() {
 }
 
 #[tokio::test]
-async fn what_a_rule_forbids_is_refused_by_name_and_nothing_is_made() {
+async fn a_forbidden_field_is_refused() {
     type Edit = fn(&mut v1::EnsureLoadBalancerRequest);
-    let ruled = Ruled::new("rule-refuses", STRICT).await;
-    let lab = &ruled.lab;
-    let edits: [(Edit, &str); 5] = [
+    let lab = Lab::with_policy("rule-refuses", STRICT).await;
+    let edits: [(Edit, &str); 3] = [
         (|request| spec(request).load_balancer_ip = "192.0.2.16".into(), "loadBalancerIP"),
-        (|request| request.published_address = Some(ingress("192.0.2.16")), "published_address"),
         (
             |request| spec(request).annotations = [("example.net/a".into(), "b".into())].into(),
             "example.net/a",
         ),
         (|request| spec(request).set_type(v1::ServiceType::NodePort), "node ports"),
-        (
-            |request| {
-                target(request).owner.as_mut().unwrap().name = "another".into();
-                request.published_address = Some(ingress("192.0.2.3"));
-            },
-            "192.0.2.3",
-        ),
     ];
     for (edit, words) in edits {
         let refused = lab.try_ensure("lb", edit).await;
         assert_error(refused, Code::PermissionDenied, "POLICY_DENIED", &[words]);
     }
+    let remembering = async |owner: &str, ip| {
+        let as_owner =
+            |request: &mut _| target(request).owner.as_mut().unwrap().name = owner.into();
+        lab.ensure_placed("lb", &mut forged("Ingress", ip), as_owner).await
+    };
+    for (owner, ip) in [("owner", "192.0.2.16"), ("another", "192.0.2.3")] {
+        assert_error(
+            remembering(owner, ip).await,
+            Code::PermissionDenied,
+            "POLICY_DENIED",
+            &["placement", ip],
+        );
+    }
     assert!(lab.infra.get(&lab.service("lb")).await.is_null());
 
-    let own =
-        lab.try_ensure("lb", |request| request.published_address = Some(ingress("192.0.2.3")));
-    own.await.unwrap();
+    remembering("owner", "192.0.2.3").await.unwrap();
     assert_eq!(lab.infra.get(&lab.service("lb")).await["spec"]["loadBalancerIP"], "192.0.2.3");
 }
 
 #[tokio::test]
 async fn a_new_rule_breaks_no_running_service() {
-    let ruled = Ruled::new("rule-spares", "").await;
-    let lab = &ruled.lab;
+    let lab = Lab::with_policy("rule-spares", "{}").await;
     let ensure = async |name: &str, ports: &[i32]| {
-        lab.try_ensure(name, |request| {
-            request.published_address = Some(ingress("198.51.100.7"));
+        lab.ensure_placed(name, &mut forged("Ingress", "198.51.100.7"), |request| {
             spec(request).load_balancer_ip = "198.51.100.7".into();
             spec(request).annotations = [("example.net/old".into(), "1".into())].into();
             spec(request).ports = ports.iter().copied().map(port).collect();
@@ -133,7 +106,7 @@ async fn a_new_rule_breaks_no_running_service() {
     let mut watch = lab.watch("c").await;
     let before = watch.until(|balancer| balancer.state() == v1::State::Ready).await;
 
-    ruled.replace(STRICT).await;
+    lab.use_policy(STRICT).await;
     watch.finding("POLICY_DEFERRED", "the class example.net/lb, the annotation metallb.io").await;
     let after = ensure("c", &[6443, 80]).await.load_balancer.unwrap();
     assert_eq!(
@@ -148,13 +121,12 @@ async fn a_new_rule_breaks_no_running_service() {
 }
 
 #[tokio::test]
-async fn concurrent_creates_on_two_replicas_stop_at_the_limit() {
-    let ruled = Ruled::new("rule-counts", "rules: [{maxLoadBalancers: 3}]").await;
-    let lab = &ruled.lab;
+async fn concurrent_creates_stop_at_the_limit() {
+    let lab = Lab::with_policy("rule-counts", "rules: [{maxLoadBalancers: 3}]").await;
     let flags = format!(
         "--kubeconfig {} --policy {}",
         MANAGEMENT.kubeconfig(),
-        ruled.files.path("policy.yaml")
+        lab.files.path("policy.yaml")
     );
     let replica = Daemon::run(INFRALB, &format!("serve {flags}")).await;
     let clients = [lab.rpc.clone(), connect(&replica)];
@@ -176,9 +148,36 @@ async fn concurrent_creates_on_two_replicas_stop_at_the_limit() {
 }
 
 #[tokio::test]
-async fn the_limit_is_each_owners_and_holds_with_credentials_for_one_namespace() {
-    let ruled = Ruled::new("rule-narrow", "rules: [{maxLoadBalancers: 1}]").await;
-    let lab = &ruled.lab;
+async fn an_excess_is_only_reported() {
+    let lab = Lab::with_policy("rule-excess", "rules: [{maxLoadBalancers: 1}]").await;
+    lab.infra.namespace(lab.ns).await;
+    let flags = format!(
+        "--kubeconfig {} --policy {}",
+        MANAGEMENT.kubeconfig(),
+        lab.files.path("policy.yaml")
+    );
+    let replica = Daemon::run(INFRALB, &format!("serve {flags}")).await;
+    let admission = Webhook::start(&lab.infra, lab.ns, "CREATE", &["services"]).await;
+    admission.hold(Duration::from_secs(9));
+    let create = async |mut rpc: Rpc, name| {
+        let mut request = lab.request(name);
+        spec(&mut request).set_type(v1::ServiceType::ClusterIp);
+        rpc.ensure_load_balancer(request).await.unwrap();
+    };
+    let release = async {
+        until("both have counted", async || admission.held() == 2).await;
+        admission.release();
+    };
+    tokio::join!(create(lab.rpc.clone(), "a"), create(connect(&replica), "b"), release);
+    let mut watch = lab.watch("a").await;
+    watch.finding("OVER_QUOTA", "has 2 load balancers").await;
+    lab.delete("b", |_| ()).await;
+    watch.until(|balancer| balancer.findings.is_empty()).await;
+}
+
+#[tokio::test]
+async fn each_owner_has_its_own_limit() {
+    let lab = Lab::with_policy("rule-narrow", "rules: [{maxLoadBalancers: 1}]").await;
     lab.use_account(lab.ns, &[rule("get list watch create patch delete", "services events")]).await;
     lab.ensure("first", |_| ()).await;
     let refused = lab.try_ensure("second", |request| request.dry_run = true).await;
@@ -192,14 +191,15 @@ async fn the_limit_is_each_owners_and_holds_with_credentials_for_one_namespace()
 }
 
 #[tokio::test]
-async fn a_broken_file_leaves_the_earlier_policy_in_force_and_says_so() {
-    let mut ruled = Ruled::new("rule-broken", "rules: [{maxLoadBalancers: 0}]").await;
-    ruled.files.write("policy.yaml", "rules:\n  - maxLoadBalancer: 5\n");
-    ruled.lab.server.process.says("the earlier one stays in force").await;
-    assert_says(&ruled.lab.server.process.log(), &["line 2", "maxLoadBalancer"]);
-    std::fs::remove_file(ruled.files.path("policy.yaml")).unwrap();
-    ruled.lab.server.process.says("No such file").await;
-    let lab = &ruled.lab;
+async fn a_broken_file_keeps_the_last_policy() {
+    let mut lab = Lab::with_policy("rule-broken", "rules: [{maxLoadBalancers: 0}]").await;
+    lab.files.write("policy.yaml", "rules:\n  - maxLoadBalancer: 5\n");
+    lab.server.process.says("the earlier one stays in force").await;
+    assert_says(&lab.server.process.log(), &["line 2", "maxLoadBalancer"]);
+    lab.files.write("policy.yaml", "");
+    lab.server.process.says("it is empty").await;
+    std::fs::remove_file(lab.files.path("policy.yaml")).unwrap();
+    lab.server.process.says("No such file").await;
     assert_eq!(lab.server.metric("infralb_policy_broken").await, 1);
     assert_error(
         lab.try_ensure("lb", |_| ()).await,
@@ -208,15 +208,14 @@ async fn a_broken_file_leaves_the_earlier_policy_in_force_and_says_so() {
         &[],
     );
 
-    ruled.replace("rules: [{maxLoadBalancers: 5}]").await;
+    lab.use_policy("rules: [{maxLoadBalancers: 5}]").await;
     assert_eq!(lab.server.metric("infralb_policy_broken").await, 0);
     lab.ensure("lb", |_| ()).await;
 }
 
 #[tokio::test]
-async fn the_example_refuses_nothing_that_runs_and_changes_no_spec() {
-    let ruled = Ruled::new("gold-example", "").await;
-    let lab = &ruled.lab;
+async fn the_example_spares_running_services() {
+    let lab = Lab::with_policy("gold-example", "{}").await;
     let ensure = async |kind: &str, name: &str| {
         lab.try_ensure(name, |request| {
             target(request).owner.as_mut().unwrap().kind = kind.into();
@@ -230,7 +229,7 @@ async fn the_example_refuses_nothing_that_runs_and_changes_no_spec() {
         ensure(kind, name).await.unwrap();
         lab.infra.assign(&lab.service(name), json!([{"ip": "198.51.100.9"}])).await;
     }
-    ruled.replace(include_str!("../../examples/policy.yaml")).await;
+    lab.use_policy(include_str!("../../examples/policy.yaml")).await;
     assert_eq!(ensure("KubevirtCluster", "plane").await.unwrap().changed_fields, [""; 0]);
     let changed = ensure("TenantServices", "web").await.unwrap().changed_fields;
     assert_eq!(changed, ["metadata.labels[example.net/tier]"]);

@@ -1,7 +1,13 @@
 //! LoadBalancer Services inside tenant clusters.
 
+mod admission;
 mod fields;
+mod identity;
+mod kube_vip;
+mod leaving;
+mod nodes;
 mod places;
+mod remade;
 mod rivals;
 mod traffic;
 
@@ -12,10 +18,10 @@ use testbed::{
     path,
 };
 
-use crate::{lab::*, tenancy::*};
+use crate::support::{lab::*, tenancy::*};
 
 #[tokio::test]
-async fn case_tenant_ingress() {
+async fn an_ingress_gets_its_load_balancer() {
     let (lab, tenant, _controller) = served("ingress", "").await;
     tenant.kube.namespace("edge").await;
     let created =
@@ -78,7 +84,7 @@ async fn case_tenant_ingress() {
 }
 
 #[tokio::test]
-async fn a_tenant_gets_only_what_is_allowed_and_learns_nothing_of_others() {
+async fn a_tenant_gets_only_what_is_allowed() {
     let flags = "--class example.net/vm --pass-annotation example.net/* --max-services 2";
     let (lab, tenant, _controller) = served("untrusted", flags).await;
     let other_class =
@@ -86,11 +92,11 @@ async fn a_tenant_gets_only_what_is_allowed_and_learns_nothing_of_others() {
     tenant.service("no-node-port", json!({"allocateLoadBalancerNodePorts": false})).await;
     tenant.kube.event("default", "no-node-port", "Unsupported: Port 80 has no node port").await;
 
-    let greedy = lab.service(
-        &tenant
-            .service("greedy", json!({"loadBalancerIP": "192.0.2.7", "externalIPs": ["192.0.2.8"]}))
-            .await,
-    );
+    let greedy =
+        lab.service(&tenant.service("greedy", json!({"externalIPs": ["192.0.2.8"]})).await);
+    lab.infra.assign(&greedy, json!([{"ip": "198.51.100.1"}])).await;
+    tenant.cause("greedy", "Available").await;
+    tenant.kube.patch(&at("greedy"), json!({"spec": {"loadBalancerIP": "192.0.2.7"}})).await;
     tenant
         .kube
         .annotate(
@@ -143,7 +149,7 @@ async fn a_tenant_gets_only_what_is_allowed_and_learns_nothing_of_others() {
 }
 
 #[tokio::test]
-async fn local_policy_follows_the_ready_pods_and_the_vms() {
+async fn local_policy_follows_the_ready_pods() {
     let (lab, tenant, _controller) = served("local", "").await;
     for (cluster, name, ip) in [
         ("prod", "vm-1", "10.244.1.1"),
@@ -186,7 +192,7 @@ async fn local_policy_follows_the_ready_pods_and_the_vms() {
 }
 
 #[tokio::test]
-async fn nothing_leaks() {
+async fn no_load_balancer_leaks() {
     let (lab, mut tenant, mut controller) = served("leaks", "").await;
     let mut ours = Vec::new();
     for name in ["retyped", "remade", "forced", "deleted", "last"] {
@@ -218,10 +224,11 @@ async fn nothing_leaks() {
     lab.infra.appears(&remade).await;
     tenant.kube.vanishes(&at("deleted")).await;
 
-    // The process that was killed may have had Ensures under way.
+    // Soon after a create, a repeat of it may still be under way.
     lab.delete_and_straggle(&remade, tenant.kube.delete(&at("remade"))).await;
     lab.infra.vanishes(&remade).await;
 
+    lab.infra.appears(&lab.service(&tenant.service("latest", json!({})).await)).await;
     controller.process.kill();
     tenant.plane.crash();
     let object = path("kubevirtclusters", lab.ns, "prod");
@@ -230,28 +237,6 @@ async fn nothing_leaks() {
     lab.delete_and_straggle(&ours[4], controller.restart()).await;
     lab.management.vanishes(&object).await;
     assert_eq!(lab.infra.list(&lab.service("")).await, [Value::Null; 0]);
-}
-
-#[tokio::test]
-async fn without_the_annotation_nothing_is_made_and_deletions_still_finish() {
-    let (lab, tenant, mut controller) = served("switched-off", "").await;
-    let mut ours = Vec::new();
-    for name in ["kept", "deleted"] {
-        ours.push(lab.service(&tenant.service(name, json!({})).await));
-        lab.infra.appears(ours.last().unwrap()).await;
-    }
-    controller.process.kill();
-    lab.management
-        .annotate(&path("kubevirtclusters", lab.ns, "prod"), json!({SERVICES: null}))
-        .await;
-    let unserved = lab.service(&tenant.service("added", json!({})).await);
-    controller.restart().await;
-
-    tenant.kube.delete(&at("deleted")).await;
-    tenant.kube.vanishes(&at("deleted")).await;
-    assert!(!lab.infra.get(&ours[0]).await.is_null());
-    assert!(lab.infra.get(&ours[1]).await.is_null() && lab.infra.get(&unserved).await.is_null());
-    assert!(tenant.kube.get(&at("added")).await["metadata"]["finalizers"].is_null());
 }
 
 #[tokio::test]
@@ -274,7 +259,7 @@ async fn a_tenant_costs_one_connection() {
 }
 
 #[tokio::test]
-async fn a_tenant_that_cannot_be_listed_loses_nothing_and_delays_no_other() {
+async fn an_unlistable_tenant_stops_no_other() {
     let (lab, tenant, mut controller) = served("list-refused", "").await;
     let ours = lab.service(&tenant.service("web", json!({})).await);
     let before = lab.infra.appears(&ours).await;
@@ -315,7 +300,7 @@ async fn a_tenant_that_cannot_be_listed_loses_nothing_and_delays_no_other() {
 }
 
 #[tokio::test]
-async fn cloud_provider_kubevirts_services_are_taken_over_in_place() {
+async fn kccms_services_are_taken_over() {
     let (lab, tenant, mut controller) = served("kccm", "").await;
     controller.process.kill();
     let mut before = Vec::new();

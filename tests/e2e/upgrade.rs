@@ -7,7 +7,7 @@ use testbed::{
     path, until,
 };
 
-use crate::{lab::*, tenancy::*};
+use crate::support::{capk, lab::*, tenancy::*};
 
 const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
 
@@ -16,8 +16,8 @@ fn release() -> String {
 }
 
 async fn serve(lab: &mut Lab, program: &str) {
-    lab.server = Daemon::start(lab.command(program, "serve")).await;
-    lab.rpc = connect(&lab.server);
+    let server = Daemon::start(lab.command(program, "serve")).await;
+    lab.use_server(server);
 }
 
 async fn lab_served_by(ns: &'static str, program: &str) -> Lab {
@@ -30,9 +30,7 @@ async fn lab_served_by(ns: &'static str, program: &str) -> Lab {
 async fn tenant_of(lab: &Lab) -> Tenant {
     let tenant = Tenant::start().await;
     worker_pod(lab).await;
-    tenant.node("worker", "kubevirt://worker").await;
-    tenant.join(lab, "prod").await;
-    cluster(lab, "prod").await;
+    tenant.register(lab, "prod").await;
     tenant
 }
 
@@ -131,25 +129,15 @@ async fn edit_and_delete_services(lab: &Lab, tenant: &Tenant) {
     assert_eq!(lab.infra.list(&lab.service("")).await, [Value::Null; 0]);
 }
 
-async fn clusters_work(ns: &'static str, controller: &str, server: &str) {
-    let lab = lab_served_by(ns, server).await;
-    let _controller = Daemon::start(lab.command(controller, "controller")).await;
-    start_clusters(&lab).await;
-    edit_and_delete_clusters(&lab).await;
-}
-
-async fn tenants_work(ns: &'static str, controller: &str, server: &str) {
-    let lab = lab_served_by(ns, server).await;
-    let tenant = tenant_of(&lab).await;
-    let _controller = start_services(&lab, &tenant, controller).await;
-    edit_and_delete_services(&lab, &tenant).await;
-}
-
-/// The Services but for the record of the published address, which a tenant's gains.
+/// The Services but for what this release records on them.
 async fn services(lab: &Lab) -> Vec<Value> {
     let mut services = lab.infra.list(&lab.service("")).await;
     for metadata in services.iter_mut().map(|service| &mut service["metadata"]) {
-        metadata["annotations"].as_object_mut().unwrap().remove("infralb.io/published");
+        let annotations = metadata["annotations"].as_object_mut().unwrap();
+        annotations.retain(|key, _| {
+            !["infralb.io/management", "infralb.io/revision", "infralb.io/published"]
+                .contains(&key.as_str())
+        });
         metadata["managedFields"].take();
         metadata["resourceVersion"].take();
     }
@@ -173,33 +161,112 @@ async fn upgrade(lab: &mut Lab, old: Daemon, command: &str) -> Daemon {
     new
 }
 
-#[tokio::test]
-#[ignore = "needs INFRALB_TEST_RELEASE"]
-async fn the_releases_controller_works_with_the_new_server() {
-    clusters_work("old-controller", &release(), INFRALB).await;
+/// An edit stands refused, and then `controller` meets `server` while one cluster comes and one goes.
+async fn clusters_wait(ns: &'static str, controller: &str, server: &str, why: &str) {
+    let mut lab = lab_served_by(ns, &release()).await;
+    let old = Daemon::start(lab.command(&release(), "controller")).await;
+    start_clusters(&lab).await;
+    let [new, going] = ["new", "old"].map(|name| path("kubevirtclusters", lab.ns, name));
+    lab.management.annotate(&new, json!({"infralb.io/load-balancer-ip": "192.0.2.99"})).await;
+    lab.cause(&new, "WouldDisrupt").await;
+    drop(old);
+    serve(&mut lab, server).await;
+    let before = lab.infra.get(&lab.service("new-lb")).await;
+    let coming =
+        lab.management.owned(kubevirt_cluster(lab.ns, "coming"), "KubeadmControlPlane").await;
+    lab.management.delete(&going).await;
+
+    let mixed = Daemon::start(lab.command(controller, "controller --outage-grace 1s")).await;
+    for object in [&new, &coming] {
+        lab.management
+            .until(object, |object| text(available(object), "/message").contains(why))
+            .await;
+    }
+    assert_eq!(lab.infra.get(&lab.service("new-lb")).await, before);
+    assert!(lab.infra.get(&lab.service("coming-lb")).await.is_null());
+
+    drop(mixed);
+    serve(&mut lab, INFRALB).await;
+    let _new = lab.start("controller").await;
+    lab.cause(&new, "WouldDisrupt").await;
+    lab.infra.appears(&lab.service("coming-lb")).await;
+    lab.management.vanishes(&going).await;
+    assert!(lab.infra.get(&lab.service("old-lb")).await.is_null());
+    assert_eq!(lab.infra.get(&lab.service("new-lb")).await["spec"], before["spec"]);
+}
+
+async fn tenants_wait(ns: &'static str, controller: &str, server: &str, why: &str) {
+    let mut lab = lab_served_by(ns, &release()).await;
+    let tenant = tenant_of(&lab).await;
+    drop(start_services(&lab, &tenant, &release()).await);
+    serve(&mut lab, server).await;
+    let before = lab.infra.list(&lab.service("")).await;
+    let mixed = Daemon::start(lab.command(controller, "tenant-controller --outage-grace 1s")).await;
+    lab.management.event(lab.ns, "prod", why).await;
+    assert_eq!(lab.infra.list(&lab.service("")).await, before);
+
+    let _new = upgrade(&mut lab, mixed, "tenant-controller").await;
+    edit_and_delete_services(&lab, &tenant).await;
 }
 
 #[tokio::test]
 #[ignore = "needs INFRALB_TEST_RELEASE"]
-async fn the_new_controller_works_with_the_releases_server() {
-    clusters_work("old-server", INFRALB, &release()).await;
+async fn an_old_controller_waits() {
+    clusters_wait("old-controller", &release(), INFRALB, "pgrade").await;
 }
 
 #[tokio::test]
 #[ignore = "needs INFRALB_TEST_RELEASE"]
-async fn the_releases_tenant_controller_works_with_the_new_server() {
-    tenants_work("old-tenants", &release(), INFRALB).await;
+async fn a_new_controller_waits() {
+    clusters_wait("old-server", INFRALB, &release(), "server is older").await;
 }
 
 #[tokio::test]
 #[ignore = "needs INFRALB_TEST_RELEASE"]
-async fn the_new_tenant_controller_works_with_the_releases_server() {
-    tenants_work("new-tenants", INFRALB, &release()).await;
+async fn an_old_tenant_controller_waits() {
+    tenants_wait("old-tenants", &release(), INFRALB, "pgrade").await;
 }
 
 #[tokio::test]
 #[ignore = "needs INFRALB_TEST_RELEASE"]
-async fn clusters_that_the_release_stored_are_carried_on() {
+async fn a_new_tenant_controller_waits() {
+    tenants_wait("new-tenants", INFRALB, &release(), "server is older").await;
+}
+
+#[tokio::test]
+async fn format_1_is_still_read() {
+    let lab = Lab::new("format-1").await;
+    lab.infra.namespace(lab.ns).await;
+    let published = json!({"kind": "Ingress", "host": "192.0.2.81", "port": 6443});
+    let mut service = capk::service(lab.ns, "prod");
+    service["metadata"]["labels"]["app.kubernetes.io/managed-by"] = "infralb".into();
+    service["metadata"]["annotations"] = json!({
+        "infralb.io/owner": format!("KubevirtCluster/{}/prod", lab.ns),
+        "infralb.io/published": published.to_string(),
+    });
+    service["status"] = json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.81"}]}});
+    let before = lab.infra.create(service).await;
+    let placement = json!({"name": "prod-lb", "service": "prod-lb", "namespace": lab.ns, "published": published});
+    let mut object = capk::object(lab.ns, "prod", "192.0.2.81");
+    object["metadata"]["finalizers"] = json!(["infralb.io/load-balancer"]);
+    object["metadata"]["annotations"] =
+        json!({capk::MANAGED_BY: "infralb", "infralb.io/placement": placement.to_string()});
+    // The placement, and not the template, says where the Service is.
+    object["spec"]["controlPlaneServiceTemplate"]["metadata"] =
+        json!({"namespace": "format-1-edited"});
+    let object = lab.management.owned(object, "KubeadmControlPlane").await;
+
+    let _controller = lab.start("controller").await;
+    lab.cause(&object, "Available").await;
+    is_taken_over_in_place(&lab, &before).await;
+    lab.management.delete(&object).await;
+    lab.management.vanishes(&object).await;
+    assert_eq!(lab.infra.list(&lab.service("")).await, [Value::Null; 0]);
+}
+
+#[tokio::test]
+#[ignore = "needs INFRALB_TEST_RELEASE"]
+async fn clusters_survive_the_upgrade() {
     let mut lab = lab_served_by("stored-clusters", &release()).await;
     let old = Daemon::start(lab.command(&release(), "controller")).await;
     start_clusters(&lab).await;
@@ -209,7 +276,7 @@ async fn clusters_that_the_release_stored_are_carried_on() {
 
 #[tokio::test]
 #[ignore = "needs INFRALB_TEST_RELEASE"]
-async fn tenant_services_that_the_release_stored_are_carried_on() {
+async fn tenant_services_survive_the_upgrade() {
     let mut lab = lab_served_by("stored-tenants", &release()).await;
     let tenant = tenant_of(&lab).await;
     let old = start_services(&lab, &tenant, &release()).await;
@@ -219,21 +286,13 @@ async fn tenant_services_that_the_release_stored_are_carried_on() {
 
 #[tokio::test]
 #[ignore = "needs INFRALB_TEST_RELEASE"]
-async fn the_new_cli_names_what_the_releases_server_lacks_and_deletes_nothing() {
+async fn a_new_cli_refuses_an_old_server() {
     let lab = lab_served_by("new-cli", &release()).await;
-    let _controller = lab.start("controller").await;
-    lab.ready_cluster("prod", "192.0.2.90").await;
-    assert_eq!(run(lab.cli("ensure web --port 80 --secret infra")).await.0, 0);
-    for (line, code, words) in [
-        ("prune --owner web --keep web --secret infra", 1, "too old for prune"),
-        ("delete web --dry-run --secret infra", 1, "too old for --dry-run"),
-        ("check", 1, "cannot check credentials"),
-        ("status", 4, "does not report backends"),
-        ("explain kubevirtcluster/prod", 4, "cannot test credentials"),
-    ] {
-        let (exit, output, error) = run(lab.cli(line)).await;
-        let printed = output + &error;
-        assert!(exit == code && printed.contains(words), "{line}: {exit} {printed}");
+    assert_eq!(run(lab.command(&release(), "ensure web --port 80 --secret infra")).await.0, 0);
+    let before = lab.infra.list(&lab.service("")).await;
+    for line in ["prune --owner web", "delete web", "ensure web --port 81"] {
+        let (exit, _, error) = run(lab.cli(&format!("{line} --secret infra"))).await;
+        assert!(exit == 5 && error.contains("server is older"), "{line}: {exit} {error}");
     }
-    assert_eq!(lab.infra.list(&lab.service("")).await.len(), 2);
+    assert_eq!(lab.infra.list(&lab.service("")).await, before);
 }

@@ -37,12 +37,14 @@ pub fn anything() -> Value {
 
 /// KubeVirt's `VirtualMachineInstance`, for an infra cluster.
 pub fn vmi() -> Value {
-    small("kubevirt.io", "VirtualMachineInstance", &["v1"], &anything())
+    let mut crd = small("kubevirt.io", "VirtualMachineInstance", &["v1"], &anything());
+    crd["spec"]["names"]["shortNames"] = json!(["vmi"]);
+    crd
 }
 
-/// Gateway API's `Gateway`, and then its `TLSRoute` in only `route_version`.
+/// Gateway API's `Gateway`, then its `TLSRoute` in only `route_version`, then its `ListenerSet` and `HTTPRoute`.
 pub fn gateway_api(route_version: &str) -> Vec<Value> {
-    [("Gateway", "v1"), ("TLSRoute", route_version)]
+    [("Gateway", "v1"), ("TLSRoute", route_version), ("ListenerSet", "v1"), ("HTTPRoute", "v1")]
         .map(|(kind, version)| small("gateway.networking.k8s.io", kind, &[version], &anything()))
         .into()
 }

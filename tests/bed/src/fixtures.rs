@@ -26,6 +26,31 @@ pub fn kubevirt_cluster(namespace: &str, name: &str) -> Value {
     })
 }
 
+/// The taint of a Node that waits for its cloud provider.
+pub const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
+
+/// A Node as a kubelet with `cloud-provider=external` registers it.
+pub fn waiting_node(name: &str) -> Value {
+    json!({
+        "kind": "Node",
+        "metadata": {"name": name},
+        "spec": {"taints": [{"key": UNINITIALIZED, "value": "true", "effect": "NoSchedule"}]},
+        "status": {"addresses": [{"type": "Hostname", "address": name}], "conditions": [{"type": "Ready", "status": "True"}]},
+    })
+}
+
+/// A running worker VM on the node `host`.
+pub fn vmi(namespace: &str, cluster: &str, name: &str, ip: &str) -> Value {
+    let labels =
+        json!({"cluster.x-k8s.io/cluster-name": cluster, "cluster.x-k8s.io/role": "worker"});
+    let interface = json!({"name": "default", "ipAddress": ip, "ipAddresses": [ip]});
+    json!({
+        "kind": "VirtualMachineInstance",
+        "metadata": {"name": name, "namespace": namespace, "labels": labels},
+        "status": {"phase": "Running", "nodeName": "host", "interfaces": [interface]},
+    })
+}
+
 /// The data of a Secret.
 pub fn secret_data(pairs: &[(&str, &str)]) -> Value {
     pairs
@@ -140,6 +165,27 @@ impl Kube {
         path(&format!("{}s", kind.to_lowercase()), &namespace, &name)
     }
 
+    /// Creates what a backup of `object` holds, owned by `cluster`: all but its status and identity.
+    pub async fn restore(&self, object: &Value, cluster: &Value) -> Value {
+        let kept = ["name", "namespace", "labels", "annotations", "finalizers"];
+        let mut metadata: Value =
+            kept.into_iter().map(|key| (key, object["metadata"][key].clone())).collect();
+        metadata["ownerReferences"] = json!([cluster]);
+        self.create(json!({"kind": object["kind"], "metadata": metadata, "spec": object["spec"]}))
+            .await
+    }
+
+    /// Moves the object at `path` to `target` in the steps of `clusterctl move`.
+    pub async fn move_to(&self, path: &str, target: &Self, cluster: &Value) {
+        const PAUSED: &str = "cluster.x-k8s.io/paused";
+        target.restore(&self.annotate(path, json!({PAUSED: ""})).await, cluster).await;
+        let annotations = json!({"clusterctl.cluster.x-k8s.io/delete-for-move": ""});
+        self.patch(path, json!({"metadata": {"annotations": annotations, "finalizers": null}}))
+            .await;
+        self.delete(path).await;
+        target.annotate(path, json!({PAUSED: null})).await;
+    }
+
     /// Creates a Ready Node. `addresses` are pairs of a type and an address.
     pub async fn node(&self, name: &str, addresses: &[(&str, &str)]) {
         let addresses: Vec<_> = addresses
@@ -149,6 +195,11 @@ impl Kube {
         let status =
             json!({"addresses": addresses, "conditions": [{"type": "Ready", "status": "True"}]});
         self.create(json!({"kind": "Node", "metadata": {"name": name}, "status": status})).await;
+    }
+
+    /// Creates a Node with its status in one write, as a kubelet does.
+    pub async fn register(&self, node: Value) -> Value {
+        self.post(&path("nodes", "", ""), node).await
     }
 
     /// Creates the pod of a VM on the node `host`.
@@ -177,6 +228,12 @@ impl Kube {
     /// Records an Event on a Service once it exists, as a load balancer implementation would.
     pub async fn report(&self, service: &str, kind: &str, reason: &str, message: &str) {
         let meta = self.appears(service).await["metadata"].take();
+        // Times are in whole seconds, and a status from the same second would count as the later one.
+        let writes = meta["managedFields"].as_array().into_iter().flatten();
+        let status = writes.filter(|write| write["subresource"] == "status");
+        let written = status.map(|write| text(write, "/time")).max().unwrap_or_default();
+        let now = || format!("{:.0}", Timestamp::now());
+        until("the second of the last status is over", async || *now() > *written).await;
         self.create(json!({
             "kind": "Event",
             "metadata": {"generateName": "report-", "namespace": meta["namespace"]},
@@ -185,7 +242,7 @@ impl Kube {
             "reason": reason,
             "message": message,
             "source": {"component": "stand-in"},
-            "lastTimestamp": format!("{:.0}", Timestamp::now()),
+            "lastTimestamp": now(),
         }))
         .await;
     }

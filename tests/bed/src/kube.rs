@@ -8,7 +8,7 @@ use crate::eventually;
 
 /// The API versions of the kinds that are not in the core group.
 const GROUPS: [(&str, &[&str]); 9] = [
-    ("gateway.networking.k8s.io/v1", &["gateways", "tlsroutes"]),
+    ("gateway.networking.k8s.io/v1", &["gateways", "httproutes", "listenersets", "tlsroutes"]),
     ("infrastructure.cluster.x-k8s.io/v1alpha1", &["kubevirtclusters", "kubevirtmachines"]),
     ("infrastructure.cluster.x-k8s.io/v1beta1", &["virtinkclusters"]),
     ("cluster.x-k8s.io/v1beta2", &["clusters", "machines"]),

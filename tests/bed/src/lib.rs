@@ -4,6 +4,7 @@
 
 pub mod crds;
 pub mod fixtures;
+mod gateway;
 mod infralb;
 mod kube;
 mod net;

@@ -26,8 +26,8 @@ use self::{
 };
 use crate::{Kube, crds, path};
 
-/// Gives LoadBalancer Services their addresses, and takes them away when MetalLB would. It never
-/// shares an address. It stops when dropped.
+/// Gives LoadBalancer Services their addresses, and takes them away when MetalLB would. It
+/// stops when dropped.
 ///
 /// Its pools are the `IPAddressPool`s in `metallb-system`, if [`StandIn::install`] came first.
 /// Otherwise it has one pool, from 198.18.0.1 up, and records only failures as Events.

@@ -2,6 +2,7 @@
 //!
 //! They dial the addresses that objects give them, so they run only after [`enter_network`].
 
+mod cloud_provider;
 mod cluster_api;
 mod metallb;
 
@@ -10,7 +11,7 @@ use std::{fs, path::PathBuf, process::Command, sync::Mutex};
 use serde_json::Value;
 use tokio::runtime::{Handle, RuntimeFlavor};
 
-pub use self::{cluster_api::ClusterApi, metallb::MetalLb};
+pub use self::{cloud_provider::CloudProvider, cluster_api::ClusterApi, metallb::MetalLb};
 use crate::{Net, documents, tool};
 
 /// The namespaces that [`enter_network`] has made.

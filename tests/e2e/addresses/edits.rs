@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use testbed::fixtures::{kubevirt_cluster, text};
 
 use super::{scene::*, site::Site};
-use crate::lab::*;
+use crate::support::lab::*;
 
 /// The annotations with which MetalLB would move a Service out of the pool `main`.
 fn moving_annotations(scene: &Scene) -> [(&'static str, String); 4] {
@@ -36,7 +36,7 @@ async fn assert_annotations_refused(scene: &Scene, cluster: &Cluster) {
 }
 
 /// Without infralb. If this fails, the scenarios in which nothing moves prove nothing.
-pub async fn the_provider_takes_an_address_away_for_each_edit_that_is_guarded_against(site: Site) {
+pub async fn unguarded_edits_lose_the_address(site: Site) {
     let scene = Scene::new(site, "bare-provider").await;
     let lab = &scene.lab;
     let annotate =
@@ -65,7 +65,7 @@ pub async fn the_provider_takes_an_address_away_for_each_edit_that_is_guarded_ag
     assert_says(&lab.infra.event(lab.ns, "s6", "AllocationFailed").await, &["no available IPs"]);
 }
 
-pub async fn a_new_policy_moves_no_cluster_and_holds_for_new_ones(site: Site) {
+pub async fn a_new_policy_moves_no_cluster(site: Site) {
     let mut scene = Scene::new(site, "new-rules").await;
     let clusters = [scene.cluster("plain", |_| ()).await, scene.cluster("gold", gold).await];
     let history = scene.history().await;
@@ -83,13 +83,13 @@ pub async fn a_new_policy_moves_no_cluster_and_holds_for_new_ones(site: Site) {
     }
 }
 
-pub async fn an_annotation_that_selects_another_address_is_refused(site: Site) {
+pub async fn a_moving_annotation_is_refused(site: Site) {
     let scene = Scene::new(site, "annotated").await;
     let cluster = scene.cluster("prod", |_| ()).await;
     assert_annotations_refused(&scene, &cluster).await;
 }
 
-pub async fn a_label_that_the_pool_needs_cannot_change(site: Site) {
+pub async fn a_pools_label_cannot_change(site: Site) {
     let scene = Scene::new(site, "relabelled").await;
     let cluster = scene.cluster("prod", gold).await;
     assert_eq!(cluster.ip, scene.ip(GOLD));
@@ -99,7 +99,7 @@ pub async fn a_label_that_the_pool_needs_cannot_change(site: Site) {
     }
 }
 
-pub async fn an_edit_that_keeps_the_address_goes_through(site: Site) {
+pub async fn a_harmless_edit_goes_through(site: Site) {
     let scene = Scene::new(site, "harmless").await;
     let cluster = scene.cluster("prod", gold).await;
     let history = scene.history().await;
@@ -122,7 +122,7 @@ pub async fn an_edit_that_keeps_the_address_goes_through(site: Site) {
     scene.assert_kept(&history, &cluster.service, &cluster.ip).await;
 }
 
-pub async fn an_address_behind_an_advertised_host_is_kept(site: Site) {
+pub async fn an_advertised_host_keeps_its_ip(site: Site) {
     let scene = Scene::new(site, "advertised").await;
     let advertise = |object: &mut Value| {
         object["metadata"]["annotations"]["infralb.io/advertise-host"] = "api.example.net".into();
@@ -131,7 +131,7 @@ pub async fn an_address_behind_an_advertised_host_is_kept(site: Site) {
     assert_annotations_refused(&scene, &cluster).await;
 }
 
-pub async fn an_address_behind_the_users_own_name_is_kept(site: Site) {
+pub async fn a_users_own_host_keeps_its_ip(site: Site) {
     let scene = Scene::new(site, "own-name").await;
     let name = |object: &mut Value| {
         object["spec"]["controlPlaneEndpoint"] = json!({"host": "api.example.net", "port": 6443});
@@ -154,19 +154,19 @@ async fn add_a_family(scene: &Scene) -> Vec<String> {
     ingress(&lab.infra.get(&cluster.service).await).into_iter().map(Into::into).collect()
 }
 
-pub async fn a_second_family_is_gained_where_the_pool_has_one(site: Site) {
+pub async fn a_second_family_is_gained(site: Site) {
     let scene = Scene::new(site, "two-families").await;
     scene.add_ipv6().await;
     let addresses = add_a_family(&scene).await;
     assert!(addresses.len() == 2 && addresses[1].starts_with("2001:db8:"), "{addresses:?}");
 }
 
-pub async fn a_second_family_that_the_pool_lacks_costs_no_address(site: Site) {
+pub async fn a_missing_family_costs_no_address(site: Site) {
     let scene = Scene::new(site, "one-family").await;
     assert_eq!(add_a_family(&scene).await, [scene.ip(2)]);
 }
 
-pub async fn dual_stack_cannot_be_required_while_one_address_is_held(site: Site) {
+pub async fn requiring_dual_stack_late_is_refused(site: Site) {
     let scene = Scene::new(site, "required").await;
     scene.add_ipv6().await;
     let cluster = scene.cluster_above_a_free_address().await;

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use super::{scene::*, site::Site};
-use crate::{capk::MANAGED_BY, lab::*};
+use crate::support::{capk::MANAGED_BY, lab::*};
 
 const TEMPLATE: &str = "/spec/controlPlaneServiceTemplate";
 
@@ -117,11 +117,11 @@ impl Work {
     }
 }
 
-fn setting(name: &str, default: u64) -> u64 {
+pub fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().expect(name))
 }
 
-pub async fn random_edits_policies_and_take_overs_move_no_address(site: Site) {
+pub async fn random_edits_move_no_address(site: Site) {
     let seed = setting("INFRALB_TEST_SEED", 6443);
     let rounds = setting("INFRALB_TEST_ROUNDS", 1);
     let scene = Scene::new(site, "random").await;

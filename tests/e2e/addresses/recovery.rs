@@ -7,7 +7,7 @@ use testbed::{
 };
 
 use super::{scene::*, site::Site};
-use crate::lab::*;
+use crate::support::lab::*;
 
 /// While the controller is down, a cluster falls to host 1, and `bank-lb` takes its address.
 /// Returns the path of that holder too. The controller stays down.
@@ -29,7 +29,7 @@ async fn is_restored(scene: &Scene, cluster: &Cluster) {
     assert_eq!(published(&object), format!("{}:6443", cluster.ip));
 }
 
-pub async fn a_lost_address_that_is_free_comes_back(site: Site) {
+pub async fn a_free_lost_address_comes_back(site: Site) {
     let scene = Scene::new(site, "lost").await;
     let cluster = scene.cluster_above_a_free_address().await;
     scene.lab.infra.assign(&cluster.service, Value::Null).await;
@@ -37,7 +37,7 @@ pub async fn a_lost_address_that_is_free_comes_back(site: Site) {
 }
 
 /// MetalLB takes both addresses from a dual-stack Service that asks for only one.
-pub async fn a_restored_address_survives_a_second_family(site: Site) {
+pub async fn a_restored_ip_survives_dual_stack(site: Site) {
     let scene = Scene::new(site, "lost-dual").await;
     let lab = &scene.lab;
     scene.add_ipv6().await;
@@ -55,7 +55,7 @@ pub async fn a_restored_address_survives_a_second_family(site: Site) {
     scene.assert_kept(&history, &cluster.service, &cluster.ip).await;
 }
 
-pub async fn a_lost_address_comes_back_once_its_holder_is_gone(site: Site) {
+pub async fn an_address_returns_when_its_holder_goes(site: Site) {
     let mut scene = Scene::new(site, "held").await;
     let (cluster, holder) = displaced(&mut scene, "held").await;
     let history = scene.history().await;
@@ -69,7 +69,7 @@ pub async fn a_lost_address_comes_back_once_its_holder_is_gone(site: Site) {
     is_restored(&scene, &cluster).await;
 }
 
-pub async fn a_holder_out_of_sight_is_not_named_and_costs_no_address(site: Site) {
+pub async fn an_unseen_holder_costs_no_address(site: Site) {
     let mut scene = Scene::new(site, "unseen").await;
     let ns = scene.lab.ns;
     let elsewhere = scene.elsewhere();
@@ -102,7 +102,7 @@ pub async fn a_holder_out_of_sight_is_not_named_and_costs_no_address(site: Site)
     assert!(!told.contains("backing off"), "{told}");
 }
 
-pub async fn two_clusters_that_hold_each_others_address_get_their_own_back(site: Site) {
+pub async fn swapped_addresses_are_swapped_back(site: Site) {
     let mut scene = Scene::new(site, "swapped").await;
     let first = scene.cluster("first", |_| ()).await;
     let second = scene.cluster("second", |_| ()).await;

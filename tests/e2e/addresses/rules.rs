@@ -3,16 +3,14 @@
 use serde_json::{Value, json};
 
 use super::{scene::*, site::Site};
-use crate::{
+use crate::support::{
     lab::*,
-    tenancy::{self, Tenant, at},
+    tenancy::{Tenant, at},
 };
 
 async fn tenant(lab: &Lab, name: &str) -> Tenant {
     let tenant = Tenant::start().await;
-    tenant.node("worker", "kubevirt://worker").await;
-    tenant.join(lab, name).await;
-    tenancy::cluster(lab, name).await;
+    tenant.register(lab, name).await;
     tenant
 }
 
@@ -20,7 +18,7 @@ async fn shows(tenant: &Tenant, name: &str, ip: &str) {
     tenant.kube.until(&at(name), |service| ingress(service) == [ip]).await;
 }
 
-pub async fn two_tenants_get_two_pools_and_a_reserved_address_survives_a_restore(site: Site) {
+pub async fn each_tenant_gets_its_own_pool(site: Site) {
     let mut scene = Scene::new(site, "two-pools").await;
     let (bank, shop) = tokio::join!(tenant(&scene.lab, "bank"), tenant(&scene.lab, "shop"));
     let _controller = scene.lab.start("tenant-controller --pass-load-balancer-ip").await;

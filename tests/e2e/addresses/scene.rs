@@ -10,7 +10,7 @@ use testbed::{
 };
 
 use super::site::Site;
-use crate::{capk, history::History, lab::*};
+use crate::support::{capk, history::History, lab::*};
 
 pub const POOL: &str = "metallb.io/address-pool";
 /// The first host of the pool `other`.
@@ -188,7 +188,9 @@ impl Scene {
         let spec = json!({"type": "LoadBalancer", "ports": [{"port": 80}]});
         let probe = json!({"metadata": metadata, "spec": spec});
         let probe = self.lab.infra.post(&self.lab.service(""), probe).await;
-        self.address(&self.lab.service(text(&probe, "/metadata/name"))).await;
+        let probe = self.lab.service(text(&probe, "/metadata/name"));
+        self.address(&probe).await;
+        self.lab.infra.delete(&probe).await;
     }
 
     /// Records its infra Services from now on.

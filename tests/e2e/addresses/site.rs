@@ -4,7 +4,7 @@ use std::sync::{LazyLock, mpsc};
 
 use testbed::{ControlPlane, Net, Setup, StandIn, crds, real};
 
-use crate::lab::MANAGEMENT;
+use crate::support::lab::MANAGEMENT;
 
 #[derive(Clone, Copy)]
 pub struct Site {
@@ -18,6 +18,7 @@ impl Site {
             in_background(async || {
                 let infra = ControlPlane::start(Setup::default()).await;
                 StandIn::install(&infra.kube()).await;
+                install_others(&infra).await;
                 let provider = StandIn::start(infra.kube());
                 (infra, provider)
             })
@@ -33,6 +34,7 @@ impl Site {
                 let start = || ControlPlane::start(Setup::default());
                 let (management, infra) = tokio::join!(start(), start());
                 crds::install_usual(&management.kube()).await;
+                install_others(&infra).await;
                 let provider = real::MetalLb::start(&infra).await;
                 ((net, management, infra), provider)
             })
@@ -41,6 +43,10 @@ impl Site {
         net.enter();
         Self { management, infra }
     }
+}
+
+async fn install_others(infra: &ControlPlane) {
+    crds::install(&infra.kube(), &[crds::gateway_api("v1"), vec![crds::vmi()]].concat()).await;
 }
 
 /// Runs `start` on a thread that outlives the test. That thread keeps the provider running.

@@ -4,7 +4,7 @@ use serde_json::json;
 use testbed::eventually;
 
 use super::{scene::*, site::Site};
-use crate::{capk::MANAGED_BY, lab::*};
+use crate::support::{capk::MANAGED_BY, lab::*};
 
 /// Returns the dry run's Event.
 async fn dry_run(scene: &Scene, cluster: &Cluster) -> String {
@@ -23,7 +23,7 @@ async fn take_over(scene: &Scene, cluster: &Cluster) {
     scene.lab.management.annotate(&cluster.object, annotations).await;
 }
 
-pub async fn a_take_over_under_a_policy_keeps_the_address(site: Site) {
+pub async fn a_policy_spares_a_take_over(site: Site) {
     let mut scene = Scene::new(site, "adopted").await;
     scene.restart_with_policy(&json!({POOL: scene.pool("other")})).await;
     let cluster = scene.capk_cluster("prod").await;
@@ -37,7 +37,7 @@ pub async fn a_take_over_under_a_policy_keeps_the_address(site: Site) {
     assert_says(&forecast, &["DryRun", "policy"]);
 }
 
-pub async fn a_take_over_with_an_edited_template_is_refused(site: Site) {
+pub async fn an_edited_template_stops_a_take_over(site: Site) {
     let scene = Scene::new(site, "drifted").await;
     let lab = &scene.lab;
     let cluster = scene.capk_cluster("prod").await;

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use testbed::{Daemon, fixtures::text, path};
 
 use super::{scene::*, site::Site};
-use crate::{
+use crate::support::{
     lab::*,
     tenancy::{self, Tenant, at},
 };
@@ -23,9 +23,7 @@ impl Served {
         let tenant = Tenant::start().await;
         let scene = Scene::new(site, ns).await;
         let lab = &scene.lab;
-        tenant.node("worker", "kubevirt://worker").await;
-        tenant.join(lab, "prod").await;
-        tenancy::cluster(lab, "prod").await;
+        tenant.register(lab, "prod").await;
         let controller = lab.start(&format!("tenant-controller {flags}")).await;
 
         let lower = scene.occupy(ns, "lower", &scene.ip(1)).await;
@@ -59,14 +57,14 @@ pub async fn a_new_policy_moves_no_tenant_service(site: Site) {
     served.shows("web", 2).await;
 }
 
-pub async fn a_deleted_infra_service_returns_on_its_address(site: Site) {
+pub async fn a_tenants_address_survives_deletion(site: Site) {
     let served = Served::new(site, "guest-remade", "").await;
     served.scene.lab.infra.delete(&served.service).await;
     assert_eq!(served.scene.address(&served.service).await, served.scene.ip(2));
     served.shows("web", 2).await;
 }
 
-pub async fn a_tenant_is_warned_when_its_address_has_been_taken(site: Site) {
+pub async fn a_tenant_is_warned_of_a_taken_address(site: Site) {
     let mut served = Served::new(site, "guest-displaced", "").await;
     served.controller.process.kill();
     let scene = &served.scene;
@@ -92,4 +90,23 @@ pub async fn a_tenant_may_ask_for_another_address(site: Site) {
         // This infra cluster has no VM, and any trouble with the address would be named first.
         served.tenant.cause("web", "NoBackends").await;
     }
+}
+
+pub async fn a_private_request_is_never_exposed(site: Site) {
+    let served = Served::new(site, "guest-private", "").await;
+    let pool = json!({POOL: served.scene.pool("other")});
+    let metadata = json!({"name": "db", "namespace": "default", "annotations": pool});
+    let spec = json!({"type": "LoadBalancer", "ports": [{"port": 5432}]});
+    let made = served
+        .tenant
+        .kube
+        .create(json!({"kind": "Service", "metadata": metadata, "spec": spec}))
+        .await;
+    served.tenant.cause("db", "HeldBack").await;
+    let lab = &served.scene.lab;
+    assert!(lab.infra.get(&lab.service(&tenancy::infra_name(&made))).await.is_null());
+
+    served.tenant.kube.annotate(&at("web"), pool).await;
+    served.tenant.kube.event("default", "web", "HeldBack").await;
+    served.scene.gets(&served.service, &served.scene.ip(2)).await;
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use testbed::fixtures::text;
 
 use super::scene::{ingress, template};
-use crate::{history::History, lab::*};
+use crate::support::{history::History, lab::*};
 
 const ZONE: &str = "example.net/zone";
 
@@ -13,7 +13,7 @@ fn has_zone(service: &Value) -> bool {
 }
 
 #[tokio::test]
-async fn an_edit_that_turns_out_to_move_the_address_is_undone_and_then_refused() {
+async fn an_edit_that_moves_the_ip_is_undone() {
     let lab = Lab::new("unknown-provider").await;
     let _controller = lab.start("controller").await;
     let object = lab.ready_cluster("prod", "192.0.2.40").await;

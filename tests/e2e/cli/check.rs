@@ -25,7 +25,7 @@ async fn everything(lab: &Lab) -> [Vec<Value>; 2] {
 }
 
 #[tokio::test]
-async fn the_role_of_clusterkubevirtadm_is_completed_by_the_printed_rbac() {
+async fn the_printed_rbac_completes_capks_role() {
     let (lab, files) = (Lab::new("capk-role").await, Scratch::default());
     let role = [
         json!({"apiGroups": [""], "resources": ["secrets", "services"], "verbs": ["*"]}),
@@ -51,7 +51,7 @@ async fn the_role_of_clusterkubevirtadm_is_completed_by_the_printed_rbac() {
 }
 
 #[tokio::test]
-async fn what_no_dry_run_needs_still_fails_the_check_and_a_stranger_is_granted_nothing() {
+async fn a_missing_verb_fails_the_check() {
     let lab = Lab::new("no-delete").await;
     lab.use_account(lab.ns, &[rule("get list watch create patch", "services")]).await;
     capk_cluster(&lab, "prod", "192.0.2.61").await;
@@ -71,7 +71,7 @@ async fn what_no_dry_run_needs_still_fails_the_check_and_a_stranger_is_granted_n
 }
 
 #[tokio::test]
-async fn take_overs_and_a_policy_are_foreseen_and_nothing_is_written() {
+async fn check_predicts_without_writing() {
     let (lab, files) = (Lab::new("foresee").await, Scratch::default());
     let mut controller = lab.start("controller").await;
     lab.ready_cluster("managed", "192.0.2.62").await;
@@ -104,7 +104,7 @@ async fn take_overs_and_a_policy_are_foreseen_and_nothing_is_written() {
 }
 
 #[tokio::test]
-async fn a_secret_in_another_namespace_is_refused_as_the_installed_server_would() {
+async fn an_unshared_secret_is_refused() {
     let lab = Lab::new("lent").await;
     lab.infra.namespace(lab.ns).await;
     lab.management.namespace("lent-system").await;
@@ -130,7 +130,7 @@ async fn a_secret_in_another_namespace_is_refused_as_the_installed_server_would(
 }
 
 #[tokio::test]
-async fn only_a_real_take_over_passes_the_migration_guides_checks() {
+async fn the_migration_guides_checks_work() {
     let lab = Lab::new("guide").await;
     lab.infra.namespace(lab.ns).await;
     let object = capk_cluster(&lab, "prod", "192.0.2.68").await;

@@ -60,7 +60,7 @@ async fn rows(command: std::process::Command) -> (i32, Vec<String>) {
 }
 
 #[tokio::test]
-async fn every_kind_of_row_shows_worst_first_and_the_printed_command_removes_an_orphan() {
+async fn rows_show_worst_first() {
     let lab = Lab::new("fleet").await;
     let mut text = local_transcript(&lab, &["status"]).await;
     let mut controller = lab.start("controller").await;
@@ -124,7 +124,7 @@ async fn every_kind_of_row_shows_worst_first_and_the_printed_command_removes_an_
 }
 
 #[tokio::test]
-async fn all_namespaces_and_infra_clusters_show_with_no_call_for_each_cluster() {
+async fn all_namespaces_take_few_calls() {
     const EACH: usize = 16;
     let plane = ControlPlane::start(Setup::default()).await;
     crds::install_usual(&plane.kube()).await;
@@ -150,15 +150,13 @@ async fn all_namespaces_and_infra_clusters_show_with_no_call_for_each_cluster() 
 }
 
 #[tokio::test]
-async fn many_secrets_for_one_infra_namespace_show_each_row_once() {
+async fn many_secrets_show_each_row_once() {
     let lab = Lab::new("crowded").await;
     lab.infra.namespace(lab.ns).await;
     let mut expected = Vec::new();
     for index in 0..6 {
         let name = format!("crowd-{index}");
-        lab.management
-            .secret(lab.ns, &name, &[("kubeconfig", &INFRA.admin_config()), ("namespace", lab.ns)])
-            .await;
+        lab.add_secret(&name, &INFRA.admin_config()).await;
         let object = capk_cluster(&lab, &name, &format!("192.0.2.{}", 100 + index)).await;
         lab.management.patch(&object, on_secret(json!({}), &name)).await;
         start_vm(&lab, &name).await;
@@ -174,7 +172,7 @@ async fn many_secrets_for_one_infra_namespace_show_each_row_once() {
 }
 
 #[tokio::test]
-async fn a_stalled_infra_cluster_is_named_while_it_is_awaited_and_costs_only_its_rows() {
+async fn a_stalled_cluster_costs_only_its_rows() {
     let (lab, files) = (Lab::new("stalled-status").await, Scratch::default());
     lab.infra.namespace(lab.ns).await;
     capk_cluster(&lab, "near", "192.0.2.40").await;
@@ -200,7 +198,7 @@ async fn a_stalled_infra_cluster_is_named_while_it_is_awaited_and_costs_only_its
 }
 
 #[tokio::test]
-async fn an_orphan_whose_secret_no_cluster_names_is_found_when_that_is_given() {
+async fn the_secret_flag_finds_an_orphan() {
     let lab = Lab::new("last-orphan").await;
     tenant_balancer(&lab, "gone", "web", "192.0.2.45").await;
     lab.ensure("another-programs", |_| {}).await;
@@ -209,7 +207,7 @@ async fn an_orphan_whose_secret_no_cluster_names_is_found_when_that_is_given() {
 }
 
 #[tokio::test]
-async fn status_and_the_metric_search_where_only_tenants_have_load_balancers() {
+async fn tenant_only_namespaces_are_searched() {
     let lab = Lab::new("apart").await;
     tenant_balancer(&lab, "hosted", "web", "192.0.2.42").await;
     tenant_balancer(&lab, "gone", "shop", "192.0.2.43").await;
@@ -226,7 +224,7 @@ async fn status_and_the_metric_search_where_only_tenants_have_load_balancers() {
 }
 
 #[tokio::test]
-async fn as_a_kubectl_plugin_it_follows_the_context_and_its_namespace() {
+async fn it_works_as_a_kubectl_plugin() {
     let (lab, files) = (Lab::new("plugin").await, Scratch::default());
     tenant_balancer(&lab, "gone", "web", "192.0.2.46").await;
     capk_cluster(&lab, "prod", "192.0.2.47").await;
@@ -258,7 +256,7 @@ async fn as_a_kubectl_plugin_it_follows_the_context_and_its_namespace() {
 }
 
 #[tokio::test]
-async fn what_the_user_may_not_list_is_named_and_makes_no_orphan() {
+async fn a_forbidden_list_makes_no_orphan() {
     let (lab, files) = (Lab::new("half-blind").await, Scratch::default());
     tenant_balancer(&lab, "prod", "web", "192.0.2.48").await;
     capk_cluster(&lab, "prod", "192.0.2.49").await;
@@ -274,7 +272,7 @@ async fn what_the_user_may_not_list_is_named_and_makes_no_orphan() {
 }
 
 #[tokio::test]
-async fn virtink_a_users_own_service_and_older_clusters_are_read_too() {
+async fn older_cluster_kinds_are_read_too() {
     let mut plane = ControlPlane::start(Setup::default()).await;
     let lab = Lab::on(&plane, &INFRA, "older", "").await;
     let (code, _, error) = run(local(&lab, "status")).await;

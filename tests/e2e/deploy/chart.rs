@@ -10,12 +10,16 @@ use testbed::{
 };
 
 use super::{Kubelet, kubectl};
-use crate::{lab::*, tenancy::*};
+use crate::support::{lab::*, tenancy::*};
 
 const SYSTEM: &str = "platform";
 
 /// Runs Helm with `values`, if there are any. It returns the exit code and the two outputs.
-async fn helm(plane: Option<&ControlPlane>, line: &str, values: &Value) -> (i32, String, String) {
+pub async fn helm(
+    plane: Option<&ControlPlane>,
+    line: &str,
+    values: &Value,
+) -> (i32, String, String) {
     let files = Scratch::default();
     let mut command = Command::new(tool("helm"));
     command.args(line.split(' ')).args(["--namespace", SYSTEM]);
@@ -56,7 +60,6 @@ async fn life(mut values: Value, reads_other_secrets: bool) {
 
     values["tls"] = json!({"source": "job"});
     values["policy"] = policy("first");
-    values["controller"] = json!({"deleteExtraResources": true});
     values["priorityClassName"] = "high".into();
     kubectl(&management, "create priorityclass high --value 1000").await;
     for part in ["tenantController", "podMonitor", "prometheusRule", "dashboard"] {
@@ -131,17 +134,17 @@ async fn life(mut values: Value, reads_other_secrets: bool) {
 }
 
 #[tokio::test]
-async fn the_chart_is_installed_serves_clusters_is_upgraded_and_goes() {
+async fn the_chart_works_cluster_wide() {
     Box::pin(life(json!({}), true)).await;
 }
 
 #[tokio::test]
-async fn the_chart_does_the_same_when_confined_to_namespaces() {
+async fn the_chart_works_in_given_namespaces() {
     Box::pin(life(json!({"namespaces": ["lab", "local"]}), false)).await;
 }
 
 #[tokio::test]
-async fn a_confined_chart_has_nothing_cluster_wide() {
+async fn a_confined_chart_has_no_cluster_objects() {
     let values = json!({"namespaces": ["1", "b"], "sharedSecretNamespaces": ["shared"], "tenantController": {"enabled": true}});
     let objects = documents(&template(values).await);
     let mut namespaces: Vec<_> =
@@ -152,7 +155,7 @@ async fn a_confined_chart_has_nothing_cluster_wide() {
 }
 
 #[tokio::test]
-async fn without_cert_manager_each_rendering_is_the_same() {
+async fn rendering_is_reproducible() {
     let values = json!({"tls": {"source": "job"}});
     let rendered = template(values.clone()).await;
     assert_eq!(rendered, template(values).await);
@@ -160,7 +163,31 @@ async fn without_cert_manager_each_rendering_is_the_same() {
 }
 
 #[tokio::test]
-async fn the_schema_names_a_mistake_in_the_values() {
+async fn extra_resources_can_be_kept() {
+    let rendered = template(json!({"controller": {"deleteExtraResources": false}})).await;
+    assert_says(&rendered, &["- --delete-extra-resources=false\n"]);
+    assert!(!rendered.contains("rolebindings"), "{rendered}");
+}
+
+#[tokio::test]
+async fn the_chart_works_as_a_dependency() {
+    let parent = Scratch::default();
+    let dependency = json!({"name": "infralb", "version": "*", "condition": "infralb.enabled"});
+    let chart = json!({"apiVersion": "v2", "name": "all", "version": "1.0.0", "dependencies": [dependency]});
+    parent.write("Chart.yaml", chart.to_string());
+    let package = format!("package deploy/chart --destination {}", parent.path("charts"));
+    assert_eq!(helm(None, &package, &Value::Null).await.0, 0);
+    for (enabled, expected) in [(true, documents(&template(Value::Null).await).len()), (false, 0)] {
+        let line = format!("template all {}", parent.path(""));
+        let (code, rendered, error) =
+            helm(None, &line, &json!({"infralb": {"enabled": enabled}})).await;
+        assert_eq!(code, 0, "{error}");
+        assert_eq!(documents(&rendered).len(), expected);
+    }
+}
+
+#[tokio::test]
+async fn the_schema_names_a_bad_value() {
     for (values, words) in [
         (json!({"tenantControler": {"enabled": true}}), "tenantControler"),
         (json!({"tls": {"source": "helm"}}), "certManager"),

@@ -1,12 +1,12 @@
 //! Stands in for the kubelet, the Job controller and cert-manager.
 
-use std::process::Command;
+use std::{collections::BTreeMap, process::Command};
 
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 use testbed::{Authority, ControlPlane, Daemon, Scratch, fixtures::text, path};
 
-use crate::lab::*;
+use crate::support::lab::*;
 
 pub struct Kubelet<'a> {
     plane: &'a ControlPlane,
@@ -92,6 +92,11 @@ impl<'a> Kubelet<'a> {
                 command.arg(argument.replace("https://infralb:50051", &urls));
             }
         }
+        for source in pod["containers"][0]["envFrom"].as_array().into_iter().flatten() {
+            for (name, value) in self.config_map(&source["configMapRef"]).await {
+                command.env(name, value.replace("/etc/infralb", &files.path("")));
+            }
+        }
         let config = self.plane.account_config(self.namespace, text(pod, "/serviceAccountName"));
         command.env("KUBECONFIG", files.write("kubeconfig", config.await));
         command
@@ -116,12 +121,19 @@ impl<'a> Kubelet<'a> {
                     write(text(item, "/path"), &content);
                 }
             } else {
-                let name = text(source, "/configMap/name");
-                let stored = kube.get(&path("configmaps", self.namespace, name)).await;
-                for (key, content) in stored["data"].as_object().unwrap() {
-                    write(key, content.as_str().unwrap().as_bytes());
+                for (key, content) in self.config_map(&source["configMap"]).await {
+                    write(&key, content.as_bytes());
                 }
             }
         }
+    }
+
+    async fn config_map(&self, reference: &Value) -> BTreeMap<String, String> {
+        let at = path("configmaps", self.namespace, text(reference, "/name"));
+        let mut stored = self.plane.kube().get(&at).await;
+        if stored.is_null() && reference["optional"] == true {
+            return BTreeMap::new();
+        }
+        serde_json::from_value(stored["data"].take()).unwrap()
     }
 }

@@ -9,7 +9,7 @@ use testbed::{
     path,
 };
 
-use crate::lab::*;
+use crate::support::lab::*;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Program {

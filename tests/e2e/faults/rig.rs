@@ -7,7 +7,7 @@ use testbed::{
 };
 
 use super::callers::{Callers, Program};
-use crate::lab::*;
+use crate::support::lab::*;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
@@ -55,27 +55,35 @@ pub const FAULTS: [Fault; 14] = [
 
 /// The servers run in the infra cluster, so that each can have a way to it of its own.
 pub struct Rig {
-    pub callers: Callers,
+    callers: Callers,
+    callers_abroad: Callers,
     /// Has the first server.
     pub lab: Lab,
+    /// A second management cluster, on the same infra namespace.
+    pub abroad: Lab,
     second: Daemon,
     to_servers: [Proxy; 2],
     from_servers: [Proxy; 2],
     from_secret: Proxy,
     admission: Webhook,
     infra: ControlPlane,
-    _kept: (StandIn, ControlPlane, Scratch),
+    _kept: (StandIn, [ControlPlane; 2], Scratch),
 }
 
 impl Rig {
     pub async fn start(program: Program) -> Self {
         let start = || ControlPlane::start(Setup::default());
-        let (management, infra) = tokio::join!(start(), start());
+        let (management, other, infra) = tokio::join!(start(), start(), start());
+        crds::install_usual(&other.kube()).await;
         crds::install_usual(&management.kube()).await;
+        crds::install(&infra.kube(), &crds::gateway_api("v1")).await;
         let files = Scratch::default();
         let mut lab = Lab::on(&infra, &infra, "faults", "").await;
+        lab.infra.web_gateway(lab.ns, "192.0.2.80").await;
         let from_secret = Proxy::start(infra.port).await;
         lab.use_kubeconfig(&infra.admin_config_via(from_secret.port)).await;
+        let abroad = Lab::on(&other, &infra, lab.ns, "").await;
+        abroad.use_kubeconfig(&infra.admin_config_via(from_secret.port)).await;
         lab.management = management.kube();
         lab.management.namespace(lab.ns).await;
 
@@ -90,10 +98,13 @@ impl Rig {
         let to_servers = [Proxy::start(lab.server.port).await, Proxy::start(second.port).await];
         let ports = to_servers.each_ref().map(|link| link.port);
 
+        let callers_abroad = Callers::start(program, &other, lab.ns, [abroad.server.port; 2]).await;
         let rig = Self {
             callers: Callers::start(program, &management, lab.ns, ports).await,
             admission: Webhook::start(&lab.infra, lab.ns, "CREATE", &["services"]).await,
-            _kept: (StandIn::start(infra.kube()), management, files),
+            _kept: (StandIn::start(infra.kube()), [management, other], files),
+            callers_abroad,
+            abroad,
             lab,
             second,
             to_servers,
@@ -103,6 +114,12 @@ impl Rig {
         };
         rig.restore_links();
         rig
+    }
+
+    /// Waits until a caller acts in each management cluster.
+    pub async fn has_callers(&mut self) {
+        self.callers.leader().await;
+        self.callers_abroad.leader().await;
     }
 
     pub async fn inject(&mut self, fault: Fault) {

@@ -1,25 +1,26 @@
-//! Another owner, who tries to delete and to adopt the Services.
+//! Another owner, and a namesake in another management cluster, who try to take and to delete the Services.
 
 use infralb::v1::{self, DeleteOutcome, State};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tonic::{Code, Status};
 
-use crate::lab::*;
+use crate::support::lab::*;
 
 /// Its calls run in the background, since a fault can hold them up.
 pub struct Rival {
     rpc: Rpc,
+    abroad: Rpc,
     request: v1::EnsureLoadBalancerRequest,
     /// Each gives true if it was refused a Service that exists.
     calls: Mutex<JoinSet<bool>>,
 }
 
 impl Rival {
-    pub fn new(lab: &Lab) -> Self {
+    pub fn new(lab: &Lab, abroad: &Lab) -> Self {
         let request =
-            v1::EnsureLoadBalancerRequest { adopt: true, only_existing: true, ..lab.request("") };
-        Self { rpc: lab.rpc.clone(), request, calls: Mutex::default() }
+            v1::EnsureLoadBalancerRequest { adopt: true, dry_run: true, ..lab.request("") };
+        Self { rpc: lab.rpc.clone(), abroad: abroad.rpc.clone(), request, calls: Mutex::default() }
     }
 
     pub fn meddle(&self, index: usize, adopt: bool) {
@@ -27,9 +28,28 @@ impl Rival {
         target(&mut request).name = format!("c{index}-lb");
         // Anyone may adopt a Service that has no owner.
         if adopt && !super::settled::is_nobodys(index) {
-            self.calls.lock().spawn(try_to_adopt(self.rpc.clone(), request));
+            self.calls.lock().spawn(try_to_take(self.rpc.clone(), request));
         } else {
             self.calls.lock().spawn(try_to_delete(self.rpc.clone(), request.r#ref));
+        }
+    }
+
+    /// Calls as the object's own owner, through the management cluster that it is not in.
+    pub fn impersonate(&self, index: usize, ensure: bool) {
+        let mut request = v1::EnsureLoadBalancerRequest {
+            adopt: false,
+            dry_run: false,
+            placement: Some(String::new()),
+            ..self.request.clone()
+        };
+        let target = target(&mut request);
+        target.name = format!("c{index}-lb");
+        let owner = target.owner.as_mut().unwrap();
+        (owner.kind, owner.name) = ("KubevirtCluster".into(), format!("c{index}"));
+        if ensure {
+            self.calls.lock().spawn(try_to_take(self.abroad.clone(), request));
+        } else {
+            self.calls.lock().spawn(try_to_delete(self.abroad.clone(), request.r#ref));
         }
     }
 
@@ -40,15 +60,20 @@ impl Rival {
     }
 }
 
-async fn try_to_adopt(mut rpc: Rpc, request: v1::EnsureLoadBalancerRequest) -> bool {
+async fn try_to_take(mut rpc: Rpc, request: v1::EnsureLoadBalancerRequest) -> bool {
     match rpc.ensure_load_balancer(request).await {
-        Err(status) if reason(&status) == "NAME_TAKEN" => return true,
+        Err(status) if ["NAME_TAKEN", "OWNED_ELSEWHERE"].contains(&&*reason(&status)) => {
+            return true;
+        }
         Err(status) => assert_outage(&status),
         Ok(reply) => {
             let reply = reply.into_inner();
-            assert_eq!(reply.outcome(), v1::EnsureOutcome::Unchanged, "{reply:?}");
-            let balancer = reply.load_balancer.unwrap();
-            assert!([State::Absent, State::Deleting].contains(&balancer.state()), "{balancer:?}");
+            let state = reply.load_balancer.as_ref().unwrap().state();
+            assert!(
+                [State::Absent, State::Deleting].contains(&state)
+                    || reply.outcome() == v1::EnsureOutcome::Created,
+                "{reply:?}"
+            );
         }
     }
     false
@@ -65,6 +90,6 @@ async fn try_to_delete(mut rpc: Rpc, target: Option<v1::LoadBalancerRef>) -> boo
 }
 
 /// An error without a reason comes from the connection to a server that was killed.
-fn assert_outage(status: &Status) {
+pub fn assert_outage(status: &Status) {
     assert!(status.code() == Code::Unavailable || reason(status).is_empty(), "{status}");
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use testbed::{fixtures::text, path};
 
 use super::TAKEN;
-use crate::lab::*;
+use crate::support::lab::*;
 
 /// Half of the taken names have a Service without an owner, and half have another owner's.
 pub fn is_nobodys(index: usize) -> bool {
@@ -27,8 +27,9 @@ pub async fn take_names(lab: &Lab) -> Vec<Value> {
 }
 
 /// The number of objects, once each has exactly its Service and no other Service is left.
-pub async fn check(lab: &Lab, taken: &[Value]) -> Result<usize, String> {
-    let objects = lab.management.list(&path("kubevirtclusters", lab.ns, "")).await;
+pub async fn check([lab, abroad]: [&Lab; 2], taken: &[Value]) -> Result<usize, String> {
+    let list = path("kubevirtclusters", lab.ns, "");
+    let objects = [lab.management.list(&list).await, abroad.management.list(&list).await].concat();
     let services = lab.infra.list(&lab.service("")).await;
     let mut spare: BTreeMap<_, _> =
         services.iter().map(|service| (name(service), service)).collect();

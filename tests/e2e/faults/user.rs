@@ -1,4 +1,4 @@
-//! A user who makes, edits, replaces and deletes some of the objects, and watches their Services.
+//! A user who makes, copies, edits, replaces, moves and deletes some of the objects, and watches their Services.
 
 use fastrand::Rng;
 use http::Method;
@@ -9,8 +9,8 @@ use testbed::{
     path,
 };
 
-use super::{OBJECTS, TAKEN, USERS, rival::Rival};
-use crate::lab::*;
+use super::{OBJECTS, TAKEN, USERS, plain::PlainCaller, rival::Rival, web::WebCaller};
+use crate::support::lab::*;
 
 /// Marks an object that a PUT has robbed of its finalizer.
 const REPLACED: &str = "example.net/replaced";
@@ -18,7 +18,8 @@ const REPLACED: &str = "example.net/replaced";
 /// No other user writes its objects, so it knows when each one's life starts and ends.
 pub struct User {
     ns: &'static str,
-    management: Kube,
+    /// The two management clusters.
+    homes: [Kube; 2],
     infra: Kube,
     rng: Rng,
     slots: Vec<Slot>,
@@ -26,12 +27,17 @@ pub struct User {
     pub writes: usize,
     /// The objects that were seen with an endpoint.
     pub endpoints: usize,
+    pub copies: usize,
+    pub moves: usize,
 }
 
 /// One name, with the first of each value that was seen in its present object's life.
 struct Slot {
     index: usize,
-    cluster: Value,
+    /// The management cluster that has it.
+    home: usize,
+    /// Its Cluster in each.
+    clusters: [Value; 2],
     first: Seen,
 }
 
@@ -40,33 +46,47 @@ struct Seen {
     endpoint: String,
     service_uid: String,
     address: String,
+    has_moved: bool,
 }
 
 impl User {
-    pub async fn new(lab: &Lab, number: usize, rng: Rng) -> Self {
+    pub async fn new(labs: [&Lab; 2], number: usize, rng: Rng) -> Self {
+        let lab = labs[0];
         let mut slots = Vec::new();
         for index in (number..OBJECTS).step_by(USERS) {
             let name = format!("c{index}");
-            let cluster = lab.management.cluster(lab.ns, &name, "KubeadmControlPlane").await;
-            slots.push(Slot { index, cluster, first: Seen::default() });
+            let cluster = async |lab: &Lab| {
+                lab.management.cluster(lab.ns, &name, "KubeadmControlPlane").await
+            };
+            let clusters = [cluster(labs[0]).await, cluster(labs[1]).await];
+            slots.push(Slot { index, home: 0, clusters, first: Seen::default() });
         }
-        let management = lab.management.clone();
+        let homes = labs.map(|lab| lab.management.clone());
         let infra = lab.infra.clone();
-        Self { ns: lab.ns, management, infra, rng, slots, writes: 0, endpoints: 0 }
+        Self { ns: lab.ns, homes, infra, rng, slots, writes: 0, endpoints: 0, copies: 0, moves: 0 }
     }
 
     /// Makes `count` operations. A write that loses a race with the controller is not one.
-    pub async fn operate(&mut self, rival: &Rival, count: usize) {
+    pub async fn operate(
+        &mut self,
+        (rival, plain, web): (&Rival, &PlainCaller, &WebCaller),
+        count: usize,
+    ) {
         let mut done = 0;
         for _ in 0..count * 10 {
             let slot = self.rng.usize(..self.slots.len());
-            if self.rng.u8(..10) == 0 {
-                rival.meddle(self.slots[slot].index, self.rng.bool());
-                done += 1;
-            } else if self.write(slot).await {
-                self.writes += 1;
-                done += 1;
+            let index = self.slots[slot].index;
+            match self.rng.u8(..21) {
+                0 if index >= TAKEN && !has_secret(index) => {
+                    rival.impersonate(index, self.rng.bool());
+                }
+                0 | 1 => rival.meddle(index, self.rng.bool()),
+                2 | 3 => plain.operate(self.rng.fork()),
+                4 => web.operate(self.rng.fork()),
+                _ if self.write(slot).await => self.writes += 1,
+                _ => continue,
             }
+            done += 1;
             if done == count {
                 return;
             }
@@ -86,17 +106,37 @@ impl User {
         let is_live = metadata["deletionTimestamp"].is_null();
         // Deleting it before the finalizer is back leaks its Service, whatever a controller does.
         let is_bare = metadata["labels"][REPLACED].is_string() && metadata["finalizers"].is_null();
+        let Slot { index, home, first, .. } = &self.slots[slot];
+        let is_settled = is_live && available(&object)["reason"] == "Available";
+        // After a move, only the placement gives the new management cluster its right.
+        let may_replace = is_live && (is_settled || !first.has_moved);
+        let may_move = is_settled && has_secret(*index) && metadata["finalizers"].is_array();
+        let management = self.homes[*home].clone();
         let mut name = text(&object, "/metadata/name");
         let (method, body) = match self.rng.u8(..10) {
             _ if object.is_null() => {
                 name = "";
-                (Method::POST, self.manifest(slot))
+                (Method::POST, self.new_or_copied(slot).await)
             }
             0..3 if is_live && !is_bare => {
                 let seen = json!({"resourceVersion": version(&object)});
                 (Method::DELETE, json!({"preconditions": seen}))
             }
-            3 if is_live => {
+            4 | 5 if may_move => {
+                let Slot { home, clusters, first, .. } = &mut self.slots[slot];
+                *home = 1 - *home;
+                first.has_moved = true;
+                management
+                    .move_to(
+                        &path("kubevirtclusters", self.ns, name),
+                        &self.homes[*home],
+                        &clusters[*home],
+                    )
+                    .await;
+                self.moves += 1;
+                return true;
+            }
+            3 if may_replace => {
                 let mut manifest = self.manifest(slot);
                 manifest["metadata"]["resourceVersion"] = version(&object).into();
                 manifest["metadata"]["labels"] = json!({REPLACED: "true"});
@@ -107,19 +147,31 @@ impl User {
                 (Method::PATCH, json!({"metadata": {"annotations": ports}}))
             }
         };
-        match self.management.send(method, &path("kubevirtclusters", self.ns, name), &body).await {
+        match management.send(method, &path("kubevirtclusters", self.ns, name), &body).await {
             Ok(_) => true,
             Err(kube::Error::Api(status)) if [404, 409].contains(&status.code) => false,
             Err(error) => panic!("{error}"),
         }
     }
 
+    /// Half of the new objects have the annotations of another.
+    async fn new_or_copied(&mut self, slot: usize) -> Value {
+        let mut object = self.manifest(slot);
+        let other = self.rng.usize(..self.slots.len());
+        let original = self.read_and_check(other).await;
+        if self.rng.bool() && !original.is_null() {
+            object["metadata"]["annotations"] = original["metadata"]["annotations"].clone();
+            self.copies += 1;
+        }
+        object
+    }
+
     /// The object as it is in Git, with the owner that Cluster API gives it.
     fn manifest(&self, slot: usize) -> Value {
-        let Slot { index, cluster, .. } = &self.slots[slot];
+        let Slot { index, home, clusters, .. } = &self.slots[slot];
         let mut object = kubevirt_cluster(self.ns, &format!("c{index}"));
-        object["metadata"]["ownerReferences"] = json!([cluster]);
-        if index % 3 != 0 {
+        object["metadata"]["ownerReferences"] = json!([clusters[*home]]);
+        if !has_secret(*index) {
             object["spec"].as_object_mut().unwrap().remove("infraClusterSecretRef");
         }
         object
@@ -128,9 +180,9 @@ impl User {
     /// While an object lives, its endpoint and its Service's UID and address stay as they were
     /// first seen. Once it is gone, so is its Service.
     async fn read_and_check(&mut self, slot: usize) -> Value {
-        let Slot { index, first, .. } = &mut self.slots[slot];
+        let Slot { index, home, first, .. } = &mut self.slots[slot];
         let name = format!("c{index}");
-        let object = self.management.get(&path("kubevirtclusters", self.ns, &name)).await;
+        let object = self.homes[*home].get(&path("kubevirtclusters", self.ns, &name)).await;
         if object.is_null() {
             *first = Seen::default();
         }
@@ -160,6 +212,11 @@ impl User {
         assert!(host.is_empty() || host == first.address, "{name} has {host}, not its Service's");
         object
     }
+}
+
+/// The others are on the servers' own cluster, so they cannot move.
+fn has_secret(index: usize) -> bool {
+    index.is_multiple_of(3)
 }
 
 #[track_caller]

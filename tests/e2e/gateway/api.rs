@@ -6,13 +6,14 @@ use testbed::{crds, eventually, fixtures::rule, path};
 use tonic::Code;
 
 use super::*;
-use crate::guarantees::relay::Relay;
+use crate::support::relay::Relay;
 
 #[tokio::test]
-async fn each_port_gets_a_route_and_it_is_ready_once_all_are_accepted() {
+async fn ready_needs_every_route_accepted() {
     let lab = lab("gw-life", "").await;
     lab.infra.account(lab.ns, "wide").await;
-    lab.infra.grant((lab.ns, "wide"), "", &[rule("*", "*")]).await;
+    lab.infra.grant((lab.ns, "wide"), "", &[rule("*", "tlsroutes")]).await;
+    lab.infra.grant((lab.ns, "wide"), lab.ns, &[rule("*", "*")]).await;
     lab.use_kubeconfig(&EDGE.account_config(lab.ns, "wide").await).await;
     let two_ports = |spec: &mut v1::LoadBalancerSpec| {
         behind(&lab)(spec);
@@ -71,7 +72,7 @@ async fn each_port_gets_a_route_and_it_is_ready_once_all_are_accepted() {
         kept,
         Code::FailedPrecondition,
         "WOULD_DISRUPT",
-        &["TLSRoutes", "without a manager"],
+        &["routes on the Gateway", "without a manager"],
     );
     lab.delete("prod", |request| request.dry_run = true).await;
     assert!(!lab.infra.get(&route_path(&both[0])).await.is_null());
@@ -80,7 +81,7 @@ async fn each_port_gets_a_route_and_it_is_ready_once_all_are_accepted() {
 }
 
 #[tokio::test]
-async fn a_fleet_shares_its_watches_and_there_are_none_without_a_gateway() {
+async fn a_fleet_shares_its_watches() {
     let lab = lab("gw-watches", "").await;
     lab.infra.account(lab.ns, "wide").await;
     lab.infra.grant((lab.ns, "wide"), "", &[rule("*", "*")]).await;
@@ -111,16 +112,10 @@ async fn a_fleet_shares_its_watches_and_there_are_none_without_a_gateway() {
 }
 
 #[tokio::test]
-async fn a_replica_whose_watch_lags_does_not_go_back_on_what_the_caller_has_seen() {
+async fn a_lagging_replica_does_not_go_back() {
     let lab = lab("gw-lag", "").await;
     let relay = Relay::start(&EDGE).await;
-    lab.management
-        .secret(
-            lab.ns,
-            "slow",
-            &[("kubeconfig", &EDGE.admin_config_via(relay.port)), ("namespace", lab.ns)],
-        )
-        .await;
+    lab.add_secret("slow", &EDGE.admin_config_via(relay.port)).await;
     let slow = async |seen: &str| {
         let ensure = lab.try_ensure("prod", |request| {
             behind(&lab)(spec(request));
@@ -139,7 +134,7 @@ async fn a_replica_whose_watch_lags_does_not_go_back_on_what_the_caller_has_seen
 }
 
 #[tokio::test]
-async fn credentials_for_one_namespace_work_once_they_are_given_the_name() {
+async fn namespaced_credentials_need_a_hostname() {
     let lab = lab("gw-narrow", "").await;
     lab.infra.namespace("gw-narrow-edge").await;
     create_gateway(&lab.infra, "gw-narrow-edge", "main").await;
@@ -160,6 +155,7 @@ async fn credentials_for_one_namespace_work_once_they_are_given_the_name() {
         let request = v1::CheckCredentialsRequest {
             r#ref: Some(lab.target("prod")),
             gateway: "gw-narrow-edge/main".into(),
+            with_hostnames: false,
         };
         let mut missing =
             lab.rpc.clone().check_credentials(request).await.unwrap().into_inner().missing;
@@ -169,12 +165,12 @@ async fn credentials_for_one_namespace_work_once_they_are_given_the_name() {
             .map(|permission| format!("{} {}", permission.resource, permission.namespace))
             .collect::<Vec<_>>()
     };
-    assert_eq!(missing().await, ["tlsroutes ", "gateways gw-narrow-edge"]);
+    assert_eq!(missing().await, ["gateways gw-narrow-edge", "tlsroutes ", "listenersets "]);
 
     let roles = documents(include_str!("../../../deploy/infra/roles/roles.yaml"));
     lab.infra.grant((lab.ns, "limited"), lab.ns, roles[0]["rules"].as_array().unwrap()).await;
     let nameless = eventually(async || ensure("").await.map_err(|status| status.to_string())).await;
-    assert_eq!(missing().await, ["gateways gw-narrow-edge"]);
+    assert_eq!(missing().await, ["gateways gw-narrow-edge", "listenersets "]);
     let findings = nameless.load_balancer.unwrap().findings;
     assert_eq!(reasons(&findings), ["CANNOT_INSPECT"]);
     assert_says(&findings[0].remedy, &["`gateways`", "advertise-host"]);
@@ -190,7 +186,7 @@ async fn credentials_for_one_namespace_work_once_they_are_given_the_name() {
 }
 
 #[tokio::test]
-async fn it_says_when_gateway_api_is_missing_and_speaks_each_older_version() {
+async fn older_route_versions_work() {
     let infra = bare_infra().await;
     let lab = Lab::on(&MANAGEMENT, &infra, "gw-versions", "").await;
     let refused = lab.try_ensure("prod", |request| behind(&lab)(spec(request))).await;
@@ -206,7 +202,7 @@ async fn it_says_when_gateway_api_is_missing_and_speaks_each_older_version() {
     crds::install(&lab.infra, &crds::gateway_api("v1")[..1]).await;
     create_gateway(&lab.infra, lab.ns, "main").await;
     for version in ["v1alpha2", "v1alpha3", "v1"] {
-        let route_crd = &crds::gateway_api(version)[1..];
+        let route_crd = &crds::gateway_api(version)[1..2];
         crds::install(&lab.infra, route_crd).await;
         let list = path("tlsroutes", lab.ns, "").replace("/v1/", &format!("/{version}/"));
         let route = eventually(async || {
@@ -227,7 +223,7 @@ async fn it_says_when_gateway_api_is_missing_and_speaks_each_older_version() {
 }
 
 #[tokio::test]
-async fn what_a_gateway_cannot_do_is_refused_by_name() {
+async fn unsupported_fields_are_refused() {
     type Edit = fn(&mut v1::LoadBalancerSpec);
     let lab = lab("gw-cannot", "").await;
     let edits: [(Edit, &str); 9] = [
@@ -258,7 +254,7 @@ async fn what_a_gateway_cannot_do_is_refused_by_name() {
 }
 
 #[tokio::test]
-async fn a_route_that_is_deleted_each_time_is_contested_and_left_alone_for_a_while() {
+async fn a_route_deleted_often_is_contested() {
     let lab = lab("gw-fight", "").await;
     let mut writes = 0;
     let contested = eventually(async || {

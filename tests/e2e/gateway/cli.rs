@@ -5,7 +5,7 @@ use testbed::fixtures::{kubevirt_cluster, rule};
 use super::*;
 
 #[tokio::test]
-async fn ensure_takes_a_gateway_and_explain_has_a_link_for_the_route() {
+async fn explain_shows_the_route() {
     let lab = lab("gw-cli", "").await;
     let (_, made, errors) =
         run(lab.cli("ensure prod --port 6443 --secret infra --gateway gw-cli/main")).await;
@@ -22,7 +22,7 @@ async fn ensure_takes_a_gateway_and_explain_has_a_link_for_the_route() {
 }
 
 #[tokio::test]
-async fn check_names_the_permissions_and_status_the_refusal() {
+async fn check_names_gateway_permissions() {
     let lab = lab("gw-fleet", "").await;
     let mut object = kubevirt_cluster(lab.ns, "prod");
     object["metadata"]["annotations"]["infralb.io/gateway"] = "gw-fleet/main".into();
@@ -46,5 +46,5 @@ async fn check_names_the_permissions_and_status_the_refusal() {
     assert_says(&report, &["tlsroutes.gateway.networking.k8s.io", "namespace edge"]);
     let manifests = documents(&run(lab.cli("check --local --rbac=all")).await.1);
     let role = manifests.iter().find(|role| role["metadata"]["namespace"] == "edge").unwrap();
-    assert_eq!(role["rules"][0]["resources"], json!(["gateways"]));
+    assert_says(&role["rules"].to_string(), &[r#"["gateways"]"#, r#"["leases"]"#]);
 }

@@ -1,18 +1,6 @@
 //! The controller's annotation.
 
-use testbed::fixtures::kubevirt_cluster;
-
 use super::*;
-
-const GATEWAY: &str = "infralb.io/gateway";
-const ADVERTISE: &str = "infralb.io/advertise-host";
-
-async fn cluster(lab: &Lab, name: &str, annotations: Value) -> String {
-    let mut object = kubevirt_cluster(lab.ns, name);
-    let all = object["metadata"]["annotations"].as_object_mut().unwrap();
-    all.extend(annotations.as_object().unwrap().clone());
-    lab.management.owned(object, "KubeadmControlPlane").await
-}
 
 async fn refused(lab: &Lab, object: &str, words: &str) {
     let says = |object: &Value| {
@@ -23,8 +11,10 @@ async fn refused(lab: &Lab, object: &str, words: &str) {
 }
 
 #[tokio::test]
-async fn both_kinds_get_their_clusters_name_and_each_control_plane_its_ports() {
+async fn each_control_plane_gets_its_routes() {
     let lab = lab("gw-kinds", "").await;
+    let listener = |port| json!({"name": format!("tls-{port}"), "port": port});
+    set_listeners(&lab, &[6443, 8132, 9345, 9443, 50001].map(listener)).await;
     let _controller = lab.start("controller").await;
     let annotations =
         json!({"cluster.x-k8s.io/managed-by": "infralb", GATEWAY: " gw-kinds / main "});
@@ -57,7 +47,7 @@ async fn both_kinds_get_their_clusters_name_and_each_control_plane_its_ports() {
 }
 
 #[tokio::test]
-async fn the_example_waits_for_its_gateway_and_its_route_and_service_are_restored() {
+async fn the_examples_route_is_restored() {
     let lab = lab("gw-restore", "").await;
     let _controller = lab.start("controller").await;
     let mut example = documents(include_str!("../../../examples/behind-gateway.yaml")).remove(0);
@@ -102,7 +92,7 @@ async fn the_example_waits_for_its_gateway_and_its_route_and_service_are_restore
 }
 
 #[tokio::test]
-async fn an_edit_that_would_change_the_endpoint_or_leave_a_route_unmanaged_is_refused() {
+async fn a_disruptive_edit_is_refused() {
     let lab = lab("gw-guard", "").await;
     let _controller = lab.start("controller").await;
     let on_ip = lab.ready_cluster("plain", "192.0.2.70").await;
@@ -127,54 +117,4 @@ async fn an_edit_that_would_change_the_endpoint_or_leave_a_route_unmanaged_is_re
         lab.management.annotate(&object, json!({GATEWAY: "gw-guard/main"})).await;
         lab.cause(&object, "Available").await;
     }
-}
-
-#[tokio::test]
-async fn a_cluster_with_a_name_moves_in_across_and_out_and_always_has_a_way_in() {
-    let lab = lab("gw-move", "").await;
-    let _controller = lab.start("controller").await;
-    let name = host(&lab, "api");
-    let object = cluster(&lab, "prod", json!({ADVERTISE: name})).await;
-    let service = lab.service("prod-lb");
-    lab.infra.assign(&service, json!([{"ip": "192.0.2.71"}])).await;
-    lab.cause(&object, "Available").await;
-
-    lab.management.annotate(&object, json!({GATEWAY: "gw-move/main"})).await;
-    let route = routes(&lab, 1).await.remove(0);
-    answer(&lab.infra, &route, "NotAllowedByListeners").await;
-    assert_eq!(available(&lab.cause(&object, "RouteNotAccepted").await)["status"], "True");
-    assert_eq!(
-        lab.infra.get(&service).await["status"]["loadBalancer"]["ingress"][0]["ip"],
-        "192.0.2.71"
-    );
-    accept(&lab, 1).await;
-    lab.infra.until(&service, |service| service["spec"]["type"] == "ClusterIP").await;
-    lab.cause(&object, "Available").await;
-
-    let at = route_path(&route);
-    let has_parents = |names: &'static [&str]| {
-        move |route: &Value| {
-            let parents = route["spec"]["parentRefs"].as_array().unwrap().iter();
-            parents.map(|parent| text(parent, "/name")).eq(names.iter().copied())
-        }
-    };
-    lab.management.annotate(&object, json!({GATEWAY: "gw-move/next"})).await;
-    lab.cause(&object, "GatewayNotFound").await;
-    lab.infra.until(&at, has_parents(&["next", "main"])).await;
-    create_gateway(&lab.infra, lab.ns, "next").await;
-    accept(&lab, 1).await;
-    lab.infra.until(&at, has_parents(&["next"])).await;
-    accept(&lab, 1).await;
-    lab.cause(&object, "Available").await;
-
-    lab.management.annotate(&object, json!({GATEWAY: null})).await;
-    lab.cause(&object, "NoProviderResponse").await;
-    assert_eq!(lab.infra.get(&service).await["spec"]["type"], "LoadBalancer");
-    assert!(!lab.infra.get(&at).await.is_null());
-    lab.infra.assign(&service, json!([{"ip": "192.0.2.72"}])).await;
-    lab.infra.vanishes(&at).await;
-    lab.infra
-        .until(&service, |service| service["metadata"]["annotations"][GATEWAY].is_null())
-        .await;
-    assert_eq!(published(&lab.cause(&object, "Available").await), format!("{name}:6443"));
 }

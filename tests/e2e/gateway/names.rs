@@ -5,6 +5,7 @@ use testbed::{Scratch, eventually, until};
 use tonic::{Code, Status};
 
 use super::*;
+use crate::support::relay::Relay;
 
 /// A request of the owner `name` for the load balancer of the same name.
 fn naming(lab: &Lab, name: &str, host: &str) -> v1::EnsureLoadBalancerRequest {
@@ -23,7 +24,7 @@ async fn send(
 }
 
 #[tokio::test]
-async fn a_name_outside_the_owners_namespace_needs_a_rule_and_outlives_it() {
+async fn a_foreign_hostname_needs_a_rule() {
     let files = Scratch::default();
     let policy = files.write("policy.yaml", "rules: [{hostnames: ['*.{owner}.Apps.example.net']}]");
     let mut lab = lab("gw-rule", &format!("--policy {policy}")).await;
@@ -36,11 +37,9 @@ async fn a_name_outside_the_owners_namespace_needs_a_rule_and_outlives_it() {
             &[others, ".gw-rule.k8s.example.net"],
         );
     }
-    let mut by_published = naming(&lab, "a", "");
-    let endpoint = Some(v1::Endpoint { host: "prod.bank.k8s.example.net".into(), port: 6443 });
-    by_published.published_address =
-        Some(v1::Address { kind: v1::AddressKind::Gateway.into(), endpoint });
-    assert_error(send(&lab.rpc, by_published).await, Code::PermissionDenied, "POLICY_DENIED", &[]);
+    let mut placement = forged("Gateway", "prod.bank.k8s.example.net");
+    let by_placement = ensure_placed(&lab.rpc, naming(&lab, "a", ""), &mut placement).await;
+    assert_error(by_placement, Code::PermissionDenied, "POLICY_DENIED", &[]);
     assert!(lab.infra.get(&lab.service("a")).await.is_null());
 
     let by_rule = naming(&lab, "a", "A.gw-rule.apps.example.net.");
@@ -54,7 +53,7 @@ async fn a_name_outside_the_owners_namespace_needs_a_rule_and_outlives_it() {
 }
 
 #[tokio::test]
-async fn a_name_that_another_route_has_is_taken_and_a_later_duplicate_is_reported() {
+async fn another_routes_hostname_is_taken() {
     let lab = lab("gw-taken", "").await;
     lab.infra.namespace("gw-taken-far").await;
     let name = host(&lab, "prod");
@@ -87,7 +86,7 @@ async fn a_name_that_another_route_has_is_taken_and_a_later_duplicate_is_reporte
 }
 
 #[tokio::test]
-async fn of_many_that_ask_two_replicas_for_one_name_at_once_one_gets_it() {
+async fn one_racer_gets_the_hostname() {
     let lab = lab("gw-race", "").await;
     let replica = lab.replica().await;
     let clients = [lab.rpc.clone(), connect(&replica)];
@@ -98,25 +97,105 @@ async fn of_many_that_ask_two_replicas_for_one_name_at_once_one_gets_it() {
     for refused in lost {
         assert_error(refused, Code::AlreadyExists, "NAME_TAKEN", &[&name]);
     }
-
-    // Across infra namespaces Kubernetes does not decide it, so the later route yields.
-    let name = host(&lab, "spread");
-    let ask = |i: usize| {
-        let mut request = naming(&lab, &format!("far-{i}"), &name);
-        target(&mut request).namespace = format!("gw-race-{i}");
-        send(&clients[i % 2], request)
-    };
-    eventually(async || {
-        let won = join_all((0..4).map(ask)).await.into_iter().flatten().count();
-        let mut all = lab.infra.list(&path("tlsroutes", "", "")).await;
-        all.retain(|route| route["spec"]["hostnames"][0] == name);
-        ((won, all.len()) == (1, 1)).then_some(()).ok_or_else(|| format!("{won} won: {all:?}"))
-    })
-    .await;
 }
 
 #[tokio::test]
-async fn borrowed_credentials_learn_that_a_name_is_taken_and_not_by_whom() {
+async fn a_lagging_replica_refuses_a_rival() {
+    let lab = lab("gw-lagging", "").await;
+    let relay = Relay::start(&EDGE).await;
+    lab.management
+        .secret(lab.ns, "slow", &[("kubeconfig", &EDGE.admin_config_via(relay.port))])
+        .await;
+    let ask = |owner: &str, name: &str, secret: &str| {
+        let mut request = naming(&lab, owner, &host(&lab, name));
+        target(&mut request).namespace = format!("gw-lagging-{secret}");
+        target(&mut request).kubeconfig_secret.as_mut().unwrap().name = secret.into();
+        send(&lab.rpc, request)
+    };
+    ask("warm", "warm", "slow").await.unwrap();
+    relay.hold_watches();
+    for round in 0..5 {
+        let name = format!("wanted-{round}");
+        let (one, other) = tokio::join!(
+            ask(&format!("a{round}"), &name, "infra"),
+            ask(&format!("b{round}"), &name, "slow")
+        );
+        assert_error(
+            if one.is_ok() { other } else { other.and(one) },
+            Code::AlreadyExists,
+            "NAME_TAKEN",
+            &[&name],
+        );
+        let mut all = lab.infra.list(&path("tlsroutes", "", "")).await;
+        all.retain(|route| route["spec"]["hostnames"][0] == host(&lab, &name));
+        assert_eq!(all.len(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_hostname_outlives_its_service() {
+    let lab = lab("gw-held", "").await;
+    let mut controller = lab.start("controller").await;
+    let object = cluster(&lab, "prod", json!({GATEWAY: "gw-held/main"})).await;
+    accept(&lab, 1).await;
+    lab.cause(&object, "Available").await;
+    let name = host(&lab, "prod");
+    let rival = cluster(&lab, "rival", json!({GATEWAY: "gw-held/main", ADVERTISE: name})).await;
+    lab.cause(&rival, "NameTaken").await;
+
+    controller.process.kill();
+    lab.infra.delete(&lab.service("prod-lb")).await;
+    routes(&lab, 0).await;
+    assert_error(
+        send(&lab.rpc, naming(&lab, "quick", &name)).await,
+        Code::AlreadyExists,
+        "NAME_TAKEN",
+        &["Lease"],
+    );
+    set_listeners(&lab, &[json!({"hostname": "*.example.net"})]).await;
+    controller.restart().await;
+    assert_eq!(accept(&lab, 1).await[0]["spec"]["rules"][0]["backendRefs"][0]["name"], "prod-lb");
+
+    for object in [rival, object] {
+        lab.management.delete(&object).await;
+        lab.management.vanishes(&object).await;
+    }
+    assert_eq!(lab.infra.list(&path("leases", lab.ns, "")).await, [Value::Null; 0]);
+}
+
+#[tokio::test]
+async fn a_plain_callers_hostname_is_freed() {
+    let lab = lab("gw-plain", "").await;
+    let name = host(&lab, "wanted");
+    send(&lab.rpc, naming(&lab, "a", &name)).await.unwrap();
+    lab.infra.delete(&lab.service("a")).await;
+    eventually(async || {
+        send(&lab.rpc, naming(&lab, "b", &name)).await.map_err(|status| status.to_string())
+    })
+    .await;
+    assert_eq!(lab.infra.list(&path("leases", lab.ns, "")).await.len(), 1);
+}
+
+#[tokio::test]
+async fn a_stripped_route_is_put_back() {
+    let lab = lab("gw-replaced", "").await;
+    lab.ensure("prod", behind(&lab)).await;
+    let route = routes(&lab, 1).await.remove(0);
+    let strip = json!({"metadata": {"labels": null, "annotations": null, "ownerReferences": null}});
+    lab.infra.patch(&route_path(&route), strip.clone()).await;
+    until("it is put back", async || {
+        lab.ensure("prod", behind(&lab)).await;
+        lab.infra.get(&route_path(&route)).await["metadata"]["labels"]
+            == route["metadata"]["labels"]
+    })
+    .await;
+    lab.infra.patch(&route_path(&route), strip).await;
+    lab.delete("prod", |_| ()).await;
+    assert!(lab.infra.get(&route_path(&route)).await.is_null());
+}
+
+#[tokio::test]
+async fn a_hostnames_holder_stays_hidden() {
     let lab = lab("gw-hidden", "--shared-secret-namespace gw-hidden").await;
     let name = "prod.guest.k8s.example.net";
     lab.infra.namespace("gw-hidden-far").await;

@@ -1,5 +1,7 @@
 //! The real Traefik and real API servers behind it, in a network namespace of the test's own.
 
+mod tenants;
+
 use std::process::Command;
 
 use testbed::{
@@ -79,19 +81,49 @@ impl Edge {
     }
 }
 
-#[tokio::test]
-#[ignore = "needs root, iproute2 and INFRALB_TEST_CRDS"]
-async fn two_api_servers_share_one_address_and_each_refusal_reaches_its_cluster() {
+/// Moves this thread into a new network with the gateway's address and `vms`. Returns Traefik's command.
+fn enter(vms: &[&str]) -> Command {
     assert!(
         std::env::var_os("INFRALB_TEST_CRDS").is_some(),
         "NOT RUN: Traefik needs upstream's CRDs in INFRALB_TEST_CRDS"
     );
     // Fetched now: the new network has no way out.
-    let mut traefik = Command::new(tool("traefik"));
+    let traefik = Command::new(tool("traefik"));
     enter_network();
-    for address in [GATEWAY_IP, VM_IP] {
+    for address in vms.iter().chain([&GATEWAY_IP]) {
         ip(&format!("address add {address}/32 dev lo"));
     }
+    traefik
+}
+
+/// Starts Traefik for the class `traefik`, with an entry point on each of `ports`.
+async fn start(
+    mut traefik: Command,
+    infra: &ControlPlane,
+    files: &Scratch,
+    ports: [u16; 2],
+) -> Process {
+    let class = json!({
+        "apiVersion": "gateway.networking.k8s.io/v1",
+        "kind": "GatewayClass",
+        "metadata": {"name": "traefik"},
+        "spec": {"controllerName": "traefik.io/gateway-controller"},
+    });
+    infra.kube().post("/apis/gateway.networking.k8s.io/v1/gatewayclasses", class).await;
+    traefik.env_clear().env("KUBECONFIG", infra.kubeconfig()).current_dir(files.path("")).args([
+        "--global.checknewversion=false",
+        "--global.sendanonymoususage=false",
+        "--providers.kubernetesgateway",
+        &format!("--providers.kubernetesgateway.statusaddress.ip={GATEWAY_IP}"),
+    ]);
+    traefik.args(ports.map(|port| format!("--entrypoints.p{port}.address={GATEWAY_IP}:{port}")));
+    Process::start(&mut traefik, files.path("traefik.log"))
+}
+
+#[tokio::test]
+#[ignore = "needs root, iproute2 and INFRALB_TEST_CRDS"]
+async fn two_api_servers_share_one_address() {
+    let traefik = enter(&[VM_IP]);
     // They stand for the two clusters as well, which saves starting two more.
     let serving = |name: &str| Setup {
         names: vec![format!("{name}.team.k8s.example.net")],
@@ -111,19 +143,7 @@ async fn two_api_servers_share_one_address_and_each_refusal_reaches_its_cluster(
     let lab = &edge.lab;
     create_gateways(&lab.infra).await;
 
-    traefik
-        .env_clear()
-        .env("KUBECONFIG", infra.kubeconfig())
-        .current_dir(edge.files.path(""))
-        .args([
-            "--global.checknewversion=false",
-            "--global.sendanonymoususage=false",
-            "--providers.kubernetesgateway",
-            &format!("--providers.kubernetesgateway.statusaddress.ip={GATEWAY_IP}"),
-            &format!("--entrypoints.api.address={GATEWAY_IP}:6443"),
-            &format!("--entrypoints.rke2.address={GATEWAY_IP}:9345"),
-        ]);
-    let _traefik = Process::start(&mut traefik, edge.files.path("traefik.log"));
+    let _traefik = start(traefik, &infra, &edge.files, [6443, 9345]).await;
     let _controller = lab.start("controller").await;
 
     let mut endpoints = Vec::new();
@@ -141,6 +161,7 @@ async fn two_api_servers_share_one_address_and_each_refusal_reaches_its_cluster(
     assert_says(&crossed.unwrap_err(), &["certificate"]);
 
     provoke_refusals(&edge).await;
+    add_bystanders(&edge, &endpoints[0].3).await;
 
     // None of that has disturbed the two, and a deleted cluster's name stops answering.
     for (endpoint, plane, user, _) in &endpoints {
@@ -150,6 +171,35 @@ async fn two_api_servers_share_one_address_and_each_refusal_reaches_its_cluster(
     lab.management.delete(object).await;
     testbed::until("red is gone", async || edge.who_am_i(endpoint, plane, user).await.is_err())
         .await;
+}
+
+/// A route for red's host on another listener, and a broken listener on its port, are no trouble of red's.
+async fn add_bystanders(edge: &Edge, red: &str) {
+    let lab = &edge.lab;
+    let mut theirs = foreign_route(lab.ns, "gateways", "red.team.k8s.example.net");
+    theirs["spec"]["parentRefs"] =
+        json!([{"namespace": "gateways", "name": "control-planes", "sectionName": "rke2"}]);
+    lab.infra.create(theirs).await;
+    let gateway = path("gateways", "gateways", "control-planes");
+    let mut listeners = example_gateway("", "")["spec"]["listeners"].take();
+    let https = json!({"name": "web", "port": 6443, "protocol": "HTTPS", "tls": {"certificateRefs": [{"name": "missing"}]}});
+    listeners.as_array_mut().unwrap().insert(0, https);
+    lab.infra.patch(&gateway, json!({"spec": {"listeners": listeners}})).await;
+    lab.infra.until(&gateway, |gateway| gateway["status"]["listeners"][2].is_object()).await;
+
+    let routes = lab
+        .infra
+        .list(&format!(
+            "{}?labelSelector=infralb.io/service%3Dred-lb",
+            path("tlsroutes", lab.ns, "")
+        ))
+        .await;
+    let own = route_path(&routes[0]);
+    lab.infra.delete(&own).await;
+    lab.infra.until(&own, |route| route["status"]["parents"][0].is_object()).await;
+    lab.cause(red, "Available").await;
+    let balancer = lab.get("red-lb", false).await.unwrap();
+    assert_eq!((is_ready(&balancer), reasons(&balancer.findings)), (true, vec![]));
 }
 
 async fn provoke_refusals(edge: &Edge) {
@@ -213,13 +263,6 @@ async fn provoke_refusals(edge: &Edge) {
 /// The example's Gateway, and some that are broken.
 async fn create_gateways(kube: &Kube) {
     kube.namespace("gateways").await;
-    let class = json!({
-        "apiVersion": "gateway.networking.k8s.io/v1",
-        "kind": "GatewayClass",
-        "metadata": {"name": "traefik"},
-        "spec": {"controllerName": "traefik.io/gateway-controller"},
-    });
-    kube.post("/apis/gateway.networking.k8s.io/v1/gatewayclasses", class).await;
     for (name, pointer, value) in [
         ("control-planes", "/spec/gatewayClassName", json!("traefik")),
         ("closed", "/spec/listeners/0/allowedRoutes/namespaces/from", json!("Same")),

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use testbed::{Kube, fixtures::text};
 
 use super::{rig::*, takeover::dry_run_and_take_over};
-use crate::lab::*;
+use crate::support::lab::*;
 
 /// Applies the KubevirtCluster on the server, as Flux does.
 async fn apply_from_git(rig: &Rig, object: &str, annotations: Value) {
@@ -66,7 +66,7 @@ async fn removing_managed_by_hands_back() {
 
 #[tokio::test]
 #[ignore = "needs root and INFRALB_TEST_REAL"]
-async fn removing_managed_by_hands_a_cluster_class_cluster_back() {
+async fn a_cluster_class_cluster_is_handed_back() {
     let rig = Rig::new("class-revert").await;
     rig.class_cluster(json!({})).await;
     take_over_and_remove_managed_by(rig).await;
@@ -83,7 +83,7 @@ async fn taken_over_by_template(rig: &Rig) -> (String, Value) {
 
 #[tokio::test]
 #[ignore = "needs root and INFRALB_TEST_REAL"]
-async fn a_template_with_managed_by_blocks_the_hand_back_until_it_is_replaced() {
+async fn a_templates_managed_by_blocks_it() {
     let mut rig = Rig::new("class-blocks").await;
     let (object, before) = taken_over_by_template(&rig).await;
     let ask = rig.management.annotate(&object, json!({HAND_BACK: "true"}));
@@ -94,7 +94,7 @@ async fn a_template_with_managed_by_blocks_the_hand_back_until_it_is_replaced() 
 
 #[tokio::test]
 #[ignore = "needs root and INFRALB_TEST_REAL"]
-async fn a_template_with_both_annotations_starts_no_loop() {
+async fn a_template_with_both_starts_no_loop() {
     let mut rig = Rig::new("class-both").await;
     let (object, before) = taken_over_by_template(&rig).await;
     let ask = rig.change_class("both", json!({MANAGED_BY: "infralb", HAND_BACK: "true"}));
@@ -105,7 +105,7 @@ async fn a_template_with_both_annotations_starts_no_loop() {
 
 #[tokio::test]
 #[ignore = "needs root and INFRALB_TEST_REAL"]
-async fn a_server_side_apply_of_managed_by_blocks_the_hand_back_until_it_is_reverted() {
+async fn an_applied_managed_by_blocks_it() {
     let mut rig = Rig::new("git-applies").await;
     rig.plain_cluster(json!({})).await;
     let (object, before) = rig.provisioned().await;
@@ -119,7 +119,7 @@ async fn a_server_side_apply_of_managed_by_blocks_the_hand_back_until_it_is_reve
 
 #[tokio::test]
 #[ignore = "needs root and INFRALB_TEST_REAL"]
-async fn a_writer_that_puts_both_annotations_back_starts_no_loop() {
+async fn self_healing_starts_no_loop() {
     let mut rig = Rig::new("git-heals").await;
     rig.plain_cluster(json!({})).await;
     let (object, before) = dry_run_and_take_over(&rig).await;

@@ -2,10 +2,13 @@
 
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
-use testbed::{fixtures::text, path};
+use testbed::{
+    fixtures::{condition, text},
+    path,
+};
 
 use super::rig::*;
-use crate::{
+use crate::support::{
     lab::*,
     tenancy::{REPAIR, Tenant},
 };
@@ -16,7 +19,7 @@ fn is_running(machine: &Value) -> bool {
 
 #[tokio::test]
 #[ignore = "needs root and INFRALB_TEST_REAL"]
-async fn a_cluster_gets_its_endpoint_and_a_vm_and_leaves_nothing_behind() {
+async fn a_kubeadm_cluster_leaves_nothing() {
     let rig = Rig::new("whole-life").await;
     rig.kubeadm_cluster(json!({MANAGED_BY: "infralb"})).await;
     let (object, service) = rig.provisioned().await;
@@ -41,7 +44,7 @@ async fn a_cluster_gets_its_endpoint_and_a_vm_and_leaves_nothing_behind() {
 
 #[tokio::test]
 #[ignore = "needs root and INFRALB_TEST_REAL"]
-async fn the_provider_id_repair_gets_a_machine_to_running() {
+async fn a_repaired_machine_gets_running() {
     let rig = Rig::new("provider-id").await;
     let tenant = Tenant::start().await;
     let _tenant_controller = rig.start("tenant-controller").await;
@@ -61,7 +64,7 @@ async fn the_provider_id_repair_gets_a_machine_to_running() {
 
 #[tokio::test]
 #[ignore = "needs root and INFRALB_TEST_REAL"]
-async fn clusterctl_move_keeps_the_service_and_the_target_manages_it() {
+async fn clusterctl_move_keeps_the_service() {
     let source = Rig::new("moving").await;
     let tenant = Tenant::start().await;
     source.plain_cluster(json!({MANAGED_BY: "infralb"})).await;
@@ -70,32 +73,72 @@ async fn clusterctl_move_keeps_the_service_and_the_target_manages_it() {
 
     let second = Management::start().await;
     let target = Rig::on(&second, source.ns, "").await;
-    // The Secret must come with the move.
+    // The Secrets must come with the move.
     let secret = path("secrets", source.ns, "infra");
     target.management.delete(&secret).await;
     let label = json!({"metadata": {"labels": {"clusterctl.cluster.x-k8s.io/move": ""}}});
-    source.management.patch(&secret, label).await;
+    for secret in [secret, path("secrets", source.ns, "boot")] {
+        source.management.patch(&secret, label.clone()).await;
+    }
 
-    // clusterctl refuses a cluster that is not up.
-    source.management.until(&machine, is_running).await;
-    let initialized = |cluster: &Value| {
-        testbed::fixtures::condition(cluster, "ControlPlaneInitialized")["status"] == "True"
-    };
-    source.management.until(&source.cluster(), initialized).await;
-    let mut clusterctl = second.cluster_api.clusterctl();
-    clusterctl.args(["move", "--namespace", source.ns]);
-    clusterctl.args(["--kubeconfig", &SITE.management.plane.kubeconfig()]);
-    clusterctl.args(["--to-kubeconfig", &second.plane.kubeconfig()]);
-    let (code, _, log) = run(clusterctl).await;
-    assert_eq!(code, 0, "{log}");
+    let homes = [(&source, &SITE.management), (&target, &second)];
+    for (port, [(from, origin), (to, destination)]) in [(9345, homes), (9346, [homes[1], homes[0]])]
+    {
+        // clusterctl refuses a cluster that is not up.
+        from.management.until(&machine, is_running).await;
+        let initialized =
+            |cluster: &Value| condition(cluster, "ControlPlaneInitialized")["status"] == "True";
+        from.management.until(&from.cluster(), initialized).await;
+        let mut clusterctl = second.cluster_api.clusterctl();
+        clusterctl.args(["move", "--namespace", from.ns]);
+        clusterctl.args(["--kubeconfig", &origin.plane.kubeconfig()]);
+        clusterctl.args(["--to-kubeconfig", &destination.plane.kubeconfig()]);
+        let (code, _, log) = run(clusterctl).await;
+        assert_eq!(code, 0, "{log}");
 
-    source.management.vanishes(&object).await;
-    let moved = target.cause(&object, "Available").await;
-    assert_eq!(text(&moved, "/spec/controlPlaneEndpoint/host"), address(&before));
-    target.provisioned().await;
-    target.management.annotate(&object, json!({"infralb.io/extra-ports": "9345"})).await;
-    let has_port = |service: &Value| service["spec"]["ports"][1]["port"] == 9345;
-    target.infra.until(&target.service("prod-lb"), has_port).await;
-    target.assert_kept(&before).await;
-    target.delete_cluster().await;
+        from.management.vanishes(&object).await;
+        let moved = to.cause(&object, "Available").await;
+        assert_eq!(text(&moved, "/spec/controlPlaneEndpoint/host"), address(&before));
+        to.provisioned().await;
+        to.management.annotate(&object, json!({"infralb.io/extra-ports": port.to_string()})).await;
+        to.infra
+            .until(&to.service("prod-lb"), |service| service["spec"]["ports"][1]["port"] == port)
+            .await;
+        to.assert_kept(&before).await;
+    }
+    source.delete_cluster().await;
+}
+
+#[tokio::test]
+#[ignore = "needs root and INFRALB_TEST_REAL"]
+async fn a_namesake_elsewhere_does_no_harm() {
+    let first = Rig::new("two-managers").await;
+    first.plain_cluster(json!({MANAGED_BY: "infralb"})).await;
+    let (object, before) = first.provisioned().await;
+
+    let management = Management::start().await;
+    let second = Rig::on(&management, first.ns, "").await;
+    second.plain_cluster(json!({MANAGED_BY: "infralb"})).await;
+    second.cause(&object, "OwnedElsewhere").await;
+    assert_eq!(
+        text(&second.management.get(&second.cluster()).await, "/spec/controlPlaneEndpoint/host"),
+        ""
+    );
+    second.management.delete(&second.cluster()).await;
+    second.management.vanishes(&second.cluster()).await;
+    first.assert_kept(&before).await;
+    first.delete_cluster().await;
+}
+
+#[tokio::test]
+#[ignore = "needs root and INFRALB_TEST_REAL"]
+async fn a_copy_gets_its_own_address() {
+    let rig = Rig::new("copied").await;
+    rig.plain_cluster(json!({MANAGED_BY: "infralb"})).await;
+    let (object, before) = rig.provisioned().await;
+    let copy = Rig::new("copied-here").await;
+    copy.plain_cluster(rig.management.get(&object).await["metadata"]["annotations"].take()).await;
+    assert_ne!(address(&copy.provisioned().await.1), address(&before));
+    copy.delete_cluster().await;
+    rig.assert_kept(&before).await;
 }

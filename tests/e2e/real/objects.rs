@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use testbed::{fixtures::kubevirt_cluster, path};
 
 use super::rig::Rig;
-use crate::tenancy::{Tenant, vmi};
+use crate::support::tenancy::{Tenant, vmi};
 
 const CORE: &str = "cluster.x-k8s.io/v1beta2";
 const KUBEADM: &str = "controlplane.cluster.x-k8s.io/v1beta2";

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use testbed::{Scratch, fixtures::text};
 
 use super::rig::*;
-use crate::lab::*;
+use crate::support::lab::*;
 
 const POOL: &str = "metallb.io/address-pool";
 
@@ -20,7 +20,7 @@ async fn migrate(rig: &Rig, object: &str) -> String {
 
 #[tokio::test]
 #[ignore = "needs root and INFRALB_TEST_REAL"]
-async fn a_policys_pool_is_left_off_a_service_that_is_taken_over() {
+async fn a_policys_pool_spares_a_take_over() {
     let files = Scratch::default();
     let policy = json!({"annotations": {"set": {POOL: "reserve"}}});
     let policy = files.write("policy.yaml", policy.to_string());
@@ -43,7 +43,7 @@ async fn a_policys_pool_is_left_off_a_service_that_is_taken_over() {
 
 #[tokio::test]
 #[ignore = "needs root and INFRALB_TEST_REAL"]
-async fn a_pool_added_to_the_template_after_capk_made_the_service_stops_the_take_over() {
+async fn an_edited_pool_stops_a_take_over() {
     let rig = Rig::new("edited-pool").await;
     rig.plain_cluster(json!({})).await;
     let (object, before) = rig.provisioned().await;

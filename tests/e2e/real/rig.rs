@@ -10,7 +10,7 @@ use testbed::{
     real::{ClusterApi, MetalLb, enter_network, folder},
 };
 
-use crate::lab::*;
+use crate::support::lab::*;
 
 pub const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";
 pub const HAND_BACK: &str = "infralb.io/hand-back";
@@ -32,7 +32,7 @@ impl Management {
 }
 
 pub struct Site {
-    net: Net,
+    pub net: Net,
     pub management: Management,
     /// MetalLB assigns from 192.0.2.0/24, and from 198.51.100.0/24 to those that name `reserve`.
     pub infra: ControlPlane,
@@ -224,7 +224,7 @@ pub fn finalizers(object: &Value) -> Vec<&str> {
 #[tokio::test]
 #[ignore = "needs root and INFRALB_TEST_REAL"]
 #[should_panic(expected = "runs only in a network namespace")]
-async fn a_real_controller_does_not_start_outside_the_network_namespace() {
+async fn controllers_need_a_network_namespace() {
     folder();
     MetalLb::start(&SITE.infra).await;
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::rig::*;
-use crate::lab::*;
+use crate::support::lab::*;
 
 /// The steps of the migration guide. Returns the KubevirtCluster's path, and CAPK's Service.
 pub async fn dry_run_and_take_over(rig: &Rig) -> (String, Value) {
@@ -33,7 +33,7 @@ async fn take_over_and_hand_back(mut rig: Rig) {
 
 #[tokio::test]
 #[ignore = "needs root and INFRALB_TEST_REAL"]
-async fn capks_cluster_is_taken_over_and_handed_back_in_place() {
+async fn capks_cluster_makes_a_round_trip() {
     let rig = Rig::new("round-trip").await;
     rig.kubeadm_cluster(json!({})).await;
     take_over_and_hand_back(rig).await;
@@ -41,7 +41,7 @@ async fn capks_cluster_is_taken_over_and_handed_back_in_place() {
 
 #[tokio::test]
 #[ignore = "needs root and INFRALB_TEST_REAL"]
-async fn a_cluster_class_cluster_is_taken_over_and_handed_back_in_place() {
+async fn a_class_cluster_makes_a_round_trip() {
     let rig = Rig::new("class-trip").await;
     rig.class_cluster(json!({})).await;
     take_over_and_hand_back(rig).await;

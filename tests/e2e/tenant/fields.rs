@@ -3,10 +3,10 @@
 use serde_json::{Value, json};
 use testbed::{ControlPlane, Setup, documents, fixtures::rule};
 
-use crate::{lab::*, tenancy::*};
+use crate::support::{lab::*, tenancy::*};
 
 #[tokio::test]
-async fn the_usual_charts_are_served_without_a_warning() {
+async fn the_usual_charts_get_no_warning() {
     let (lab, tenant, controller) = served("charts", "").await;
     lab.infra.create(vmi(lab.ns, "prod", "worker", "10.244.4.1")).await;
     let charts = documents(include_str!("../../cases/tenant-charts.yaml"));
@@ -46,7 +46,7 @@ async fn the_usual_charts_are_served_without_a_warning() {
 }
 
 #[tokio::test]
-async fn many_ports_and_the_whole_ingress_cross() {
+async fn every_port_reaches_the_infra_cluster() {
     let (lab, tenant, _controller) = served("many-ports", "").await;
     let ports = (10_000..10_150)
         .map(|port| json!({"name": format!("rtp-{port}"), "port": port, "protocol": "UDP"}));
@@ -65,7 +65,7 @@ async fn many_ports_and_the_whole_ingress_cross() {
 }
 
 #[tokio::test]
-async fn a_preference_for_two_families_gets_the_one_that_the_infra_cluster_has() {
+async fn prefer_dual_stack_takes_one_family() {
     let flags = vec!["--service-cluster-ip-range=10.96.0.0/16".into()];
     let (infra, tenant) =
         tokio::join!(ControlPlane::start(Setup { flags, ..Setup::default() }), Tenant::start());
@@ -83,7 +83,7 @@ async fn a_preference_for_two_families_gets_the_one_that_the_infra_cluster_has()
 }
 
 #[tokio::test]
-async fn credentials_that_may_list_little_still_serve_and_the_tenant_does_not_hear_of_them() {
+async fn narrow_credentials_still_serve() {
     let (tenant, lab) = (Tenant::start().await, Lab::new("unlistable").await);
     lab.use_account(lab.ns, &[rule("get list watch create patch delete", "services")]).await;
     let _controller = tenant.serve(&lab, "").await;
@@ -105,8 +105,8 @@ async fn credentials_that_may_list_little_still_serve_and_the_tenant_does_not_he
 }
 
 #[tokio::test]
-async fn after_a_take_over_the_tenant_is_told_what_stays_in_force() {
-    let (lab, tenant, mut controller) = served("copied", "").await;
+async fn a_take_over_says_what_it_keeps() {
+    let (lab, tenant, mut controller) = served("kccm-fields", "").await;
     controller.process.kill();
     let name = tenant.service("web", json!({"externalIPs": ["192.0.2.24"]})).await;
     let pool = json!({"metallb.io/address-pool": "gold"});

@@ -1,9 +1,9 @@
 //! Load balancers are made beside the VMs, and nothing is made or deleted on the wrong cluster.
 
 use serde_json::{Value, json};
-use testbed::{ControlPlane, Setup, fixtures::secret_data, path, until};
+use testbed::{fixtures::secret_data, path, until};
 
-use crate::{lab::*, tenancy::*};
+use crate::support::{lab::*, tenancy::*};
 
 async fn worker_machine(lab: &Lab, name: &str, spec: Value) {
     let labels = json!({"cluster.x-k8s.io/cluster-name": "prod"});
@@ -24,7 +24,7 @@ async fn placement(lab: &Lab) -> Value {
 }
 
 #[tokio::test]
-async fn with_a_hosted_control_plane_load_balancers_follow_the_first_machine() {
+async fn load_balancers_follow_the_first_vm() {
     let (tenant, lab) = (Tenant::start().await, Lab::new("hosted").await);
     let _controller = tenant.serve(&lab, "").await;
     let name = tenant.service("web", json!({})).await;
@@ -56,7 +56,7 @@ async fn with_a_hosted_control_plane_load_balancers_follow_the_first_machine() {
 }
 
 #[tokio::test]
-async fn a_load_balancer_that_has_a_backend_is_not_moved() {
+async fn a_serving_load_balancer_is_not_moved() {
     let (lab, tenant, _controller) = served("unmoved", "").await;
     let ours = lab.service(&tenant.service("web", json!({})).await);
     lab.infra.assign(&ours, json!([{"ip": "192.0.2.42"}])).await;
@@ -73,7 +73,7 @@ async fn a_load_balancer_that_has_a_backend_is_not_moved() {
 }
 
 #[tokio::test]
-async fn a_tenant_secret_that_names_another_cluster_changes_nothing() {
+async fn a_swapped_tenant_changes_nothing() {
     let ((lab, tenant, _controller), other) =
         tokio::join!(served("other-tenant", ""), Tenant::start());
     let ours = lab.service(&tenant.service("web", json!({})).await);
@@ -96,41 +96,45 @@ async fn a_tenant_secret_that_names_another_cluster_changes_nothing() {
 }
 
 #[tokio::test]
-async fn an_infra_secret_that_names_another_cluster_changes_nothing() {
-    let ((lab, tenant, mut controller), other) =
-        tokio::join!(served("swapped-infra", ""), ControlPlane::start(Setup::default()));
+async fn a_swapped_infra_changes_nothing() {
+    let (lab, tenant, mut controller) = served("swapped-infra", "").await;
+    let other = SECOND.kube();
     let mut ours = Vec::new();
     for name in ["kept", "deleted"] {
         ours.push(lab.service(&tenant.service(name, json!({})).await));
         lab.infra.appears(ours.last().unwrap()).await;
     }
-    until("the infra cluster is on record", async || placement(&lab).await["infra"].is_string())
-        .await;
+    until("the infra cluster is on record", async || {
+        placement(&lab).await["placement"].is_string()
+    })
+    .await;
     // What another management cluster has there, under the same owner's name.
     let made = lab.infra.get(&ours[0]).await;
     let mut metadata = json!({"name": "theirs", "namespace": lab.ns, "labels": made["metadata"]["labels"], "annotations": made["metadata"]["annotations"]});
     metadata["annotations"]["infralb.io/name"] = "theirs".into();
-    other.kube().namespace(lab.ns).await;
+    metadata["annotations"]["infralb.io/management"] =
+        r#"{"uid":"other","ca":"other","since":1}"#.into();
+    other.namespace(lab.ns).await;
     let theirs =
         json!({"kind": "Service", "metadata": metadata, "spec": {"ports": [{"port": 80}]}});
-    let theirs = other.kube().create(theirs).await;
+    let theirs = other.create(theirs).await;
 
     controller.process.kill();
-    lab.use_kubeconfig(&other.admin_config()).await;
+    lab.use_kubeconfig(&SECOND.admin_config()).await;
     ours.push(lab.service(&tenant.service("new", json!({})).await));
     tenant.kube.delete(&at("deleted")).await;
+    let lists = answered(&lab.server, "ListLoadBalancers").await;
     controller.restart().await;
     for name in ["kept", "deleted", "new"] {
         tenant.cause(name, "InfraChanged").await;
     }
     lab.management.event(lab.ns, "prod", "was made on another infra cluster").await;
-    until("the sweep has been turned back", async || {
-        let labels = r#"method="GetEndpoint",code="FAILED_PRECONDITION""#;
-        lab.server.metric_with("infralb_calls_total", labels).await > 0
+    until("it has looked for leftovers", async || {
+        answered(&lab.server, "ListLoadBalancers").await >= lists + 2
     })
     .await;
-    assert_eq!(other.kube().list(&lab.service("")).await.len(), 1);
-    assert_eq!(version(&other.kube().get(&lab.service("theirs")).await), version(&theirs));
+    assert_eq!(other.list(&lab.service("")).await.len(), 1);
+    assert_eq!(version(&other.get(&lab.service("theirs")).await), version(&theirs));
 
     lab.use_kubeconfig(&INFRA.admin_config()).await;
     lab.infra.vanishes(&ours[1]).await;

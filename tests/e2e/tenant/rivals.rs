@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use testbed::{Kube, fixtures::text, path};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{history::History, lab::*, tenancy::*};
+use crate::support::{history::History, lab::*, tenancy::*};
 
 const EPS_CONTROLLER: &str = "kubevirt-eps-controller";
 const SLICE_MANAGER: &str = "endpointslice.kubernetes.io/managed-by";
@@ -39,7 +39,7 @@ async fn service_lb(kube: Kube) {
 }
 
 #[tokio::test]
-async fn beside_a_load_balancer_in_the_tenant_infralb_backs_off_and_names_it() {
+async fn infralb_backs_off_from_servicelb() {
     let (lab, tenant, _controller) = served("servicelb", "").await;
     let ours = lab.service(&tenant.service("web", json!({})).await);
     lab.infra.assign(&ours, json!([{"ip": "192.0.2.50"}])).await;
@@ -57,7 +57,7 @@ async fn beside_a_load_balancer_in_the_tenant_infralb_backs_off_and_names_it() {
 }
 
 #[tokio::test]
-async fn with_only_class_a_service_without_a_class_is_left_alone() {
+async fn only_class_skips_classless_services() {
     let (lab, tenant, mut controller) =
         served("only-class", "--class example.net/vm --only-class").await;
     controller.process.kill();
@@ -108,7 +108,7 @@ async fn eps_controller(kube: Kube, wanted: Value) {
 }
 
 #[tokio::test]
-async fn there_is_no_fight_with_cloud_provider_kubevirts_slice_controller() {
+async fn kccms_slice_controller_is_not_fought() {
     let (lab, tenant, mut controller) = served("eps", "").await;
     controller.process.kill();
     lab.infra.create(vmi(lab.ns, "prod", "vm-1", "10.244.9.1")).await;
@@ -141,7 +141,7 @@ async fn there_is_no_fight_with_cloud_provider_kubevirts_slice_controller() {
 }
 
 #[tokio::test]
-async fn a_tenant_has_a_budget_of_events_and_of_memory() {
+async fn a_tenant_has_a_resource_budget() {
     let (lab, tenant, controller) =
         served("budget", "--max-services 40 --pass-annotation long").await;
     let ours = lab.service(&tenant.service("web", json!({})).await);

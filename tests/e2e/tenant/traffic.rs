@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use testbed::{ControlPlane, Daemon, Setup, crds, fixtures::rule, path, until};
 
-use crate::{history::History, lab::*, tenancy::*};
+use crate::support::{history::History, lab::*, tenancy::*};
 
 const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 const MACHINE_NAMESPACE: &str = "capk.cluster.x-k8s.io/kubevirt-machine-namespace";
@@ -23,7 +23,7 @@ async fn exclude(tenant: &Tenant, node: &str) {
 }
 
 #[tokio::test]
-async fn a_node_finds_its_vm_and_a_vm_its_network_whatever_they_are_called() {
+async fn a_node_finds_its_vm_by_any_name() {
     let (lab, tenant, controller) = served("called", "").await;
     tenant.node("w3.vms.example", "kubevirt://w3").await;
     tenant.node("w4.vms.example", "k3s://w4.vms.example").await;
@@ -49,7 +49,7 @@ async fn a_node_finds_its_vm_and_a_vm_its_network_whatever_they_are_called() {
 }
 
 #[tokio::test]
-async fn under_local_policy_an_unfit_vm_is_the_last_resort_and_a_terminating_pod_drains() {
+async fn local_policy_uses_unfit_vms_last() {
     let (lab, tenant, _controller) = served("unfit-local", "").await;
     let names = ["fit", "excluded", "down", "paused"];
     for (index, name) in names.into_iter().enumerate() {
@@ -75,7 +75,7 @@ async fn under_local_policy_an_unfit_vm_is_the_last_resort_and_a_terminating_pod
 }
 
 #[tokio::test]
-async fn under_cluster_policy_unfit_vms_are_spared_and_there_is_always_a_backend() {
+async fn cluster_policy_spares_unfit_vms() {
     let (lab, tenant, _controller) = served("unfit-cluster", "").await;
     let mut control_plane = vmi(lab.ns, "prod", "cp", "10.244.7.1");
     control_plane["metadata"]["labels"]["cluster.x-k8s.io/role"] = "control-plane".into();
@@ -112,7 +112,7 @@ async fn under_cluster_policy_unfit_vms_are_spared_and_there_is_always_a_backend
 }
 
 #[tokio::test]
-async fn without_the_right_to_write_slices_a_service_stays_on_its_selector() {
+async fn without_slice_rights_the_selector_stays() {
     let (tenant, lab) = (Tenant::start().await, Lab::new("unspared").await);
     let rules = [
         rule("get list watch create patch delete", "services"),
@@ -133,15 +133,13 @@ async fn without_the_right_to_write_slices_a_service_stays_on_its_selector() {
 }
 
 #[tokio::test]
-async fn two_clusters_of_one_name_in_one_infra_namespace_each_get_their_own_vms() {
+async fn namesakes_each_get_their_own_vms() {
     // The management cluster is this test's own, since the controller sees every namespace.
     let (tenant, management) = tokio::join!(Tenant::start(), ControlPlane::start(Setup::default()));
     crds::install_usual(&management.kube()).await;
     let lab = Lab::on(&management, &INFRA, "twin-a", "").await;
     lab.infra.namespace(lab.ns).await;
-    tenant.node("worker", "kubevirt://worker").await;
-    tenant.join(&lab, "prod").await;
-    cluster(&lab, "prod").await;
+    tenant.register(&lab, "prod").await;
     let mut command = lab.cli("tenant-controller");
     command.env_remove("INFRALB_NAMESPACE");
     let _controller = Daemon::start(command).await;
@@ -171,4 +169,17 @@ async fn two_clusters_of_one_name_in_one_infra_namespace_each_get_their_own_vms(
     })
     .await;
     backends(&lab, &["10.244.8.1"]).await;
+}
+
+#[tokio::test]
+async fn a_nodeless_endpoint_is_on_every_worker() {
+    let (lab, tenant, _controller) = served("nodeless", "").await;
+    let metadata = json!({"name": "gateway", "namespace": "default", "labels": {"kubernetes.io/service-name": "gateway"}});
+    let endpoints = json!([{"addresses": ["192.192.192.192"], "conditions": {"ready": true}}]);
+    let slice = json!({"kind": "EndpointSlice", "metadata": metadata, "addressType": "IPv4", "endpoints": endpoints});
+    tenant.kube.create(slice).await;
+    let ours = tenant.service("gateway", json!({"externalTrafficPolicy": "Local"})).await;
+    lab.infra.assign(&lab.service(&ours), json!([{"ip": "192.0.2.33"}])).await;
+    backends(&lab, &[WORKER_IP]).await;
+    tenant.cause("gateway", "Available").await;
 }

@@ -94,7 +94,7 @@ impl Allocator {
     /// For a Service that holds nothing in the ledger.
     fn decide(&mut self, claim: Claim) -> Decision {
         let (addresses, failure) = self.converge(&claim);
-        self.ledger.hold(&claim.key(), &addresses);
+        self.ledger.hold(&claim, &addresses);
         let pool = self.pool_of(&addresses).map(|pool| pool.name.clone());
         Decision { claim, addresses, pool, failure }
     }
@@ -185,7 +185,7 @@ impl Allocator {
         if !pool.admits(claim) {
             return Err(format!("pool {} not compatible for ip assignment", pool.name));
         }
-        if let Some(holder) = addresses.iter().find_map(|ip| self.ledger.holder(*ip)) {
+        if let Some(holder) = addresses.iter().find_map(|ip| self.ledger.rival(*ip, claim)) {
             return Err(format!("can't change sharing key, address also in use by {holder}"));
         }
         match claim.requested_pool() {
@@ -208,7 +208,7 @@ impl Allocator {
 fn lowest_free(ledger: &mut Ledger, pool: &Pool, claim: &Claim) -> Vec<IpAddr> {
     let of_family = |family: &Family| {
         let mut ranges = pool.ranges.iter().filter(|range| Family::of(*range.start()) == *family);
-        ranges.find_map(|range| ledger.lowest_free(range))
+        ranges.find_map(|range| ledger.lowest_for(claim, range))
     };
     let mut free: Vec<_> = claim.families.iter().filter_map(of_family).collect();
     free.sort_unstable();

@@ -23,6 +23,10 @@ pub struct Claim {
     /// Whether one of two families will do.
     pub prefers_dual_stack: bool,
     load_balancer_ip: String,
+    /// Each with its protocol.
+    ports: Vec<(i32, Option<String>)>,
+    /// The selector, under the external traffic policy Local.
+    backends: BTreeMap<String, String>,
     /// Those in its status.
     pub addresses: Vec<IpAddr>,
 }
@@ -33,7 +37,15 @@ impl Claim {
         let spec = service.spec.unwrap_or_default();
         let ingress = service.status.and_then(|status| status.load_balancer?.ingress);
         let family = |name: &String| if name == "IPv6" { Family::V6 } else { Family::V4 };
+        let is_local = spec.external_traffic_policy.as_deref() == Some("Local");
         Self {
+            ports: spec
+                .ports
+                .into_iter()
+                .flatten()
+                .map(|port| (port.port, port.protocol))
+                .collect(),
+            backends: spec.selector.filter(|_| is_local).unwrap_or_default(),
             namespace: meta.namespace.unwrap_or_default(),
             name: meta.name.unwrap_or_default(),
             uid: meta.uid.unwrap_or_default(),
@@ -59,6 +71,18 @@ impl Claim {
             .iter()
             .find_map(|prefix| self.annotations.get(&format!("{prefix}/{name}")))?;
         (!value.is_empty()).then_some(value)
+    }
+
+    /// Whether the two can have one address.
+    pub fn shares_with(&self, other: &Self) -> bool {
+        self.setting("allow-shared-ip")
+            .is_some_and(|key| other.setting("allow-shared-ip") == Some(key))
+            && self.backends == other.backends
+            && !self.ports.iter().any(|port| other.ports.contains(port))
+    }
+
+    pub fn may_share(&self) -> bool {
+        self.setting("allow-shared-ip").is_some()
     }
 
     pub fn requested_pool(&self) -> Option<&str> {

@@ -1,11 +1,11 @@
 //! Cluster API's core, its kubeadm providers and CAPK, with their webhooks on loopback.
 
-use std::process::Command;
+use std::{fs, process::Command};
 
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 
-use super::{manifest, program};
+use super::{file, manifest, program};
 use crate::{ControlPlane, Process, Scratch, crds, fixtures::text, free_port, path, until};
 
 /// Each is a program, and with `.yaml` its manifest.
@@ -62,6 +62,33 @@ impl ClusterApi {
         let mut command = program("clusterctl");
         command.env("HOME", self.scratch.path("")).env("CLUSTERCTL_DISABLE_VERSIONCHECK", "true");
         command
+    }
+
+    /// Writes local repositories for the core provider and CAPK, and returns their entries for
+    /// clusterctl's `providers`. Their controllers run already, so each installs only a namespace.
+    pub fn repositories(&self) -> Vec<Value> {
+        let metadata = json!({
+            "apiVersion": "clusterctl.cluster.x-k8s.io/v1alpha3",
+            "kind": "Metadata",
+            "releaseSeries": [{"major": 1, "minor": 0, "contract": "v1beta2"}],
+        });
+        let repository = |name: &str, kind: &str, label: &str| {
+            let folder = format!("{label}/v1.0.0");
+            fs::create_dir_all(self.scratch.path(&folder)).expect("a writable folder");
+            self.scratch.write(&format!("{folder}/metadata.yaml"), metadata.to_string());
+            let namespace =
+                json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": label}});
+            let url =
+                self.scratch.write(&format!("{folder}/components.yaml"), namespace.to_string());
+            json!({"name": name, "type": kind, "url": url})
+        };
+        let entries = vec![
+            repository("cluster-api", "CoreProvider", "cluster-api"),
+            repository("kubevirt", "InfrastructureProvider", "infrastructure-kubevirt"),
+        ];
+        let template = self.scratch.path("infrastructure-kubevirt/v1.0.0/cluster-template-lb.yaml");
+        fs::copy(file("cluster-template-lb.yaml"), template).expect("a readable template");
+        entries
     }
 }
 

@@ -1,0 +1,4 @@
+//! What a deletion removes, and what it spares.
+
+mod calls;
+mod leftovers;

@@ -1,0 +1,4 @@
+//! Who may call, and which credentials are trusted.
+
+mod access;
+mod kubeconfigs;

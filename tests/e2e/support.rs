@@ -1,0 +1,7 @@
+//! The fixture, [`lab::Lab`], and the helpers that several subjects share.
+
+pub mod capk;
+pub mod history;
+pub mod lab;
+pub mod relay;
+pub mod tenancy;
