@@ -47,7 +47,7 @@ async fn bare_write(rig: &Rig, index: u8) -> Duration {
 async fn watch(rig: &Rig, server: &Daemon) {
     let mut rpc = Rpc::connect(server.url()).await.expect("a server");
     rpc.ensure_load_balancer(rig::ensure("ours")).await.expect("a reply");
-    let request = v1::WatchEndpointRequest { r#ref: Some(rig::target("ours")) };
+    let request = v1::WatchEndpointRequest { r#ref: Some(rig::target("ours")), backends: false };
     let mut stream = rpc.watch_endpoint(request).await.expect("a stream").into_inner();
     stream.message().await.expect("the first state");
     let mut watch = Watch::open(&rig.infra.bare, &path("services", "bare", "")).await;

@@ -136,7 +136,8 @@ impl Fleet {
         let (rig, deployed) = (self.prepare().await, self.layout == Layout::AsDeployed);
         let is_behind_gateway = self.layout == Layout::BehindGateway;
         let _allocator = (!is_behind_gateway).then(|| StandIn::start(rig.infra.bare.clone()));
-        let _gateway = is_behind_gateway.then(|| gateway::stand_in(rig.infra.bare.clone()));
+        let _gateway =
+            is_behind_gateway.then(|| gateway::stand_in(rig.infra.bare.clone(), "TLSRoute"));
         let mut daemons = vec![rig.server(deployed).await];
         if deployed {
             daemons.push(rig.server(true).await);
@@ -198,7 +199,7 @@ impl Fleet {
                 infra.namespace(&namespace).await;
             }
             if self.layout == Layout::BehindGateway {
-                gateway::bare_writes(infra, &namespace, &name).await;
+                gateway::bare_writes(infra, &namespace, &name, "control-planes", &[6443]).await;
             } else {
                 infra.post(&path("services", &namespace, ""), rig::service(&name)).await;
                 rig::assign(infra, &path("services", &namespace, &name), "198.18.0.1").await;

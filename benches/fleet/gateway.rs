@@ -28,67 +28,69 @@ pub async fn cluster(rig: &Rig, namespace: &str, name: &str) {
     rig.management.bare.owned(object, "KubeadmControlPlane").await;
 }
 
-/// The Service, its route, and the route's acceptance.
-pub async fn bare_writes(kube: &Kube, namespace: &str, name: &str) {
-    let mut service = rig::service(name);
-    service["spec"]["type"] = "ClusterIP".into();
-    let service = kube.post(&path("services", namespace, ""), service).await;
-    kube.post(&path("tlsroutes", namespace, ""), route(&service)).await;
-    accept(kube, namespace, name).await;
+/// Installs Gateway API, with the Gateway `gateways/web` for tenants.
+pub async fn install_web(kube: &Kube) {
+    install(kube).await;
+    kube.web_gateway("gateways", "198.18.0.1").await;
 }
 
-/// It stops when dropped.
-pub fn stand_in(kube: Kube) -> AbortOnDropHandle<()> {
+/// The Service, a route on `gateway` for each port, and their acceptance.
+pub async fn bare_writes(kube: &Kube, namespace: &str, name: &str, gateway: &str, ports: &[u16]) {
+    let mut service = rig::service(name);
+    service["spec"]["type"] = "ClusterIP".into();
+    service["spec"]["ports"] = rig::ports(ports);
+    let service = kube.post(&path("services", namespace, ""), service).await;
+    for &port in ports {
+        kube.accept_route(&kube.create(route(&service, gateway, port)).await).await;
+    }
+}
+
+/// For the routes of `kind`. It stops when dropped.
+pub fn stand_in(kube: Kube, kind: &'static str) -> AbortOnDropHandle<()> {
     AbortOnDropHandle::new(tokio::spawn(async move {
-        let kind = GroupVersionKind::gvk("gateway.networking.k8s.io", "v1", "TLSRoute");
-        let routes = Api::<DynamicObject>::all_with(kube.0.clone(), &ApiResource::from_gvk(&kind));
-        let list = kube.get(&path("tlsroutes", "", "")).await;
-        let version = text(&list, "/metadata/resourceVersion");
-        let events = routes.watch(&WatchParams::default(), version).await.expect("a watch").boxed();
+        let kind = GroupVersionKind::gvk("gateway.networking.k8s.io", "v1", kind);
+        let resource = ApiResource::from_gvk(&kind);
+        let routes = Api::<DynamicObject>::all_with(kube.0.clone(), &resource);
+        let list = kube.get(&path(&resource.plural, "", "")).await;
+        let mut version = text(&list, "/metadata/resourceVersion").to_owned();
         let kube = &kube;
-        let served = events.try_for_each_concurrent(16, |event| async move {
-            if let WatchEvent::Added(DynamicObject { metadata, .. }) = event {
-                accept(
-                    kube,
-                    &metadata.namespace.unwrap_or_default(),
-                    &metadata.name.unwrap_or_default(),
-                )
-                .await;
-            }
-            Ok(())
-        });
-        served.await.expect("the watch holds");
+        // An API server ends a watch whose reader falls behind.
+        loop {
+            let events = routes.watch(&WatchParams::default(), &version).await.expect("a watch");
+            let served = events.boxed().try_for_each_concurrent(16, |event| {
+                if let WatchEvent::Added(route) | WatchEvent::Modified(route) = &event {
+                    version = route.metadata.resource_version.clone().expect("a version");
+                }
+                async move {
+                    if let WatchEvent::Added(route) = event {
+                        kube.accept_route(&json!(route)).await;
+                    }
+                    Ok(())
+                }
+            });
+            served.await.expect("the watch holds");
+        }
     }))
 }
 
-fn parent() -> Value {
-    json!({"group": "gateway.networking.k8s.io", "kind": "Gateway", "namespace": "gateways", "name": "control-planes", "port": 6443})
-}
-
-/// The route that infralb makes for the Service `service`.
-fn route(service: &Value) -> Value {
+/// The route that infralb makes for one port of `service`.
+fn route(service: &Value, gateway: &str, port: u16) -> Value {
     let meta = &service["metadata"];
     let name = meta["name"].as_str().expect("a name");
     json!({
         "apiVersion": "gateway.networking.k8s.io/v1",
-        "kind": "TLSRoute",
+        "kind": if port == 80 { "HTTPRoute" } else { "TLSRoute" },
         "metadata": {
             "name": name,
+            "namespace": meta["namespace"],
             "labels": {"app.kubernetes.io/managed-by": "infralb", "infralb.io/service": name},
             "annotations": {"infralb.io/owner": meta["annotations"]["infralb.io/owner"]},
             "ownerReferences": [{"apiVersion": "v1", "kind": "Service", "name": name, "uid": meta["uid"]}],
         },
         "spec": {
             "hostnames": [format!("{name}.lab.k8s.example.net")],
-            "parentRefs": [parent()],
-            "rules": [{"backendRefs": [{"name": name, "port": 6443}]}],
+            "parentRefs": [{"group": "gateway.networking.k8s.io", "kind": "Gateway", "namespace": "gateways", "name": gateway, "port": port}],
+            "rules": [{"backendRefs": [{"name": name, "port": port}]}],
         },
     })
-}
-
-async fn accept(kube: &Kube, namespace: &str, route: &str) {
-    let accepted = json!({"type": "Accepted", "status": "True", "reason": "Accepted", "message": "", "observedGeneration": 1, "lastTransitionTime": "2026-01-01T00:00:00Z"});
-    let parents = json!([{"controllerName": "example.net/gateway", "parentRef": parent(), "conditions": [accepted]}]);
-    let status = format!("{}/status", path("tlsroutes", namespace, route));
-    kube.patch(&status, json!({"status": {"parents": parents}})).await;
 }

@@ -1,11 +1,13 @@
 //! Measures infralb beside the bare API server: `cargo bench [-- PART…]`.
 //!
-//! The parts are `calls`, `addresses`, `neighbours`, `tenants`, `capk`, and the names in [`fleets::FLEETS`].
+//! The parts are `calls`, `addresses`, `neighbours`, `tenant-web`, `capk`, `cloud-provider`, and the names in
+//! [`fleets::FLEETS`] and [`tenants::SIZES`].
 
 mod addresses;
 mod caller;
 mod calls;
 mod capk;
+mod cloud_provider;
 mod fleets;
 mod gateway;
 mod measure;
@@ -22,10 +24,12 @@ async fn main() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).expect("the hard limit");
     let parts: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let known: Vec<_> = ["calls", "addresses", "neighbours", "tenants", "capk"]
-        .into_iter()
-        .chain(fleets::FLEETS.map(|fleet| fleet.name))
-        .collect();
+    let known: Vec<_> =
+        ["calls", "addresses", "neighbours", "tenant-web", "capk", "cloud-provider"]
+            .into_iter()
+            .chain(fleets::FLEETS.map(|fleet| fleet.name))
+            .chain(tenants::SIZES.map(|size| size.name))
+            .collect();
     assert!(parts.iter().all(|part| known.contains(&part.as_str())), "the parts are {known:?}");
     let wanted = |name: &str| parts.is_empty() || parts.iter().any(|part| part == name);
 
@@ -43,16 +47,26 @@ async fn main() {
     for fleet in fleets::FLEETS.into_iter().filter(|fleet| wanted(fleet.name)) {
         Box::pin(fleet.run()).await;
     }
-    if wanted("tenants") {
-        println!("\n{}", tenants::HEADER);
-        for size in tenants::SIZES {
-            Box::pin(size.run()).await;
+    println!("\n{}", tenants::HEADER);
+    for size in tenants::SIZES.into_iter().filter(|size| wanted(size.name)) {
+        Box::pin(size.run()).await;
+    }
+    if wanted("tenant-web") {
+        println!("\n{}", tenants::WEB_HEADER);
+        for size in tenants::WEB_SIZES {
+            Box::pin(size.run_web()).await;
         }
     }
-    // It is last, because it leaves this thread in a network namespace.
+    // These are last, because they leave this thread in a network namespace.
     if parts.is_empty() && std::env::var_os("INFRALB_TEST_REAL").is_none() {
-        println!("\nNOT RUN: capk, because INFRALB_TEST_REAL is not set");
-    } else if wanted("capk") {
+        return println!(
+            "\nNOT RUN: capk and cloud-provider, because INFRALB_TEST_REAL is not set"
+        );
+    }
+    if wanted("cloud-provider") {
+        Box::pin(cloud_provider::run()).await;
+    }
+    if wanted("capk") {
         Box::pin(capk::run()).await;
     }
 }

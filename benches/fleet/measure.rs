@@ -102,6 +102,15 @@ pub fn connections(daemon: &Daemon, port: u16) -> usize {
         .count()
 }
 
+/// How many watches the API server has open, by its own metrics.
+pub async fn open_watches(kube: &Kube) -> i64 {
+    let metrics = kube.text("/metrics").await.expect("metrics");
+    let watches = metrics.lines().filter(|line| {
+        line.starts_with("apiserver_longrunning_requests{") && line.contains(r#"verb="WATCH""#)
+    });
+    watches.filter_map(|line| line.rsplit(' ').next()?.parse::<i64>().ok()).sum()
+}
+
 /// How often each request occurs, in words.
 pub fn tally(requests: impl IntoIterator<Item = String>) -> String {
     let mut counts = BTreeMap::<_, usize>::new();

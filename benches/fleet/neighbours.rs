@@ -50,7 +50,7 @@ pub async fn run() {
         let mut names = (0..).map(|index| format!("healthy-{index}"));
         while !rounds.is_complete() {
             let server = rig.run("serve --auth kubernetes").await;
-            let alone = ensures(&rig, &server, &mut names).await;
+            let alone = Box::pin(ensures(&rig, &server, &mut names)).await;
             let neighbour = Neighbour {
                 port: server.port,
                 header: format!("Bearer {token}"),
@@ -60,7 +60,7 @@ pub async fn run() {
             let (begun, has_begun) = oneshot::channel();
             let task = runtime.spawn(neighbour.commit(abuse, begun));
             has_begun.await.expect("the abuse begins");
-            rounds.push(ensures(&rig, &server, &mut names).await, alone);
+            rounds.push(Box::pin(ensures(&rig, &server, &mut names)).await, alone);
             assert!(!task.is_finished(), "the abuse lasts");
             task.abort();
             task.await.expect_err("it was aborted");

@@ -164,6 +164,11 @@ pub fn service(name: &str) -> Value {
     })
 }
 
+/// A Service's ports, with the names that several need.
+pub fn ports(numbers: &[u16]) -> Value {
+    numbers.iter().map(|port| json!({"name": format!("tcp-{port}"), "port": port})).collect()
+}
+
 /// Gives a Service an address, in one write.
 pub async fn assign(kube: &Kube, service: &str, ip: &str) {
     kube.patch(

@@ -1,4 +1,5 @@
-//! One namespace of an API server, shown as if its Services were all that the cluster has.
+//! One namespace of an API server, shown as if its Services were all that the cluster has, with
+//! the Nodes that are labelled for it.
 
 use std::sync::Arc;
 
@@ -16,6 +17,9 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::rig::Cluster;
+
+/// The label by which a Node names its view's namespace.
+pub const VIEW: &str = "view";
 
 /// A proxy on loopback. It stops when dropped.
 pub struct View {
@@ -61,6 +65,11 @@ async fn forward(
 ) -> anyhow::Result<Response<Body>> {
     let asked = request.uri().path_and_query().map_or("/", |asked| asked.as_str());
     let narrowed = asked.replace(&path("services", "", ""), &path("services", &namespace, ""));
+    let narrowed =
+        narrowed.replace("/nodes?", &format!("/nodes?labelSelector={VIEW}%3D{namespace}&"));
+    // From the API server's cache, since etcd would decode every tenant's Nodes for each list.
+    let is_node_list = asked.contains("/nodes?") && !asked.contains("watch=");
+    let narrowed = if is_node_list { narrowed + "&resourceVersion=0" } else { narrowed };
     let mut forwarded = Request::builder().method(request.method()).uri(narrowed);
     for name in [http::header::ACCEPT, http::header::CONTENT_TYPE] {
         if let Some(value) = request.headers().get(&name) {
