@@ -3,5 +3,6 @@
 pub mod capk;
 pub mod history;
 pub mod lab;
+mod planes;
 pub mod relay;
 pub mod tenancy;
