@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{scene::*, site::Site};
+use super::{scene::*, site::Site, tenants::shows};
 use crate::support::{
     lab::*,
     tenancy::{Tenant, at},
@@ -14,12 +14,8 @@ async fn tenant(lab: &Lab, name: &str) -> Tenant {
     tenant
 }
 
-async fn shows(tenant: &Tenant, name: &str, ip: &str) {
-    tenant.kube.until(&at(name), |service| ingress(service) == [ip]).await;
-}
-
 pub async fn each_tenant_gets_its_own_pool(site: Site) {
-    let mut scene = Scene::new(site, "two-pools").await;
+    let scene = Scene::new(site, "two-pools").await;
     let (bank, shop) = tokio::join!(tenant(&scene.lab, "bank"), tenant(&scene.lab, "shop"));
     let _controller = scene.lab.start("tenant-controller --pass-load-balancer-ip").await;
     let old = scene.lab.service(&shop.service("old", json!({})).await);
@@ -33,7 +29,7 @@ pub async fn each_tenant_gets_its_own_pool(site: Site) {
         "annotations": {"set": {POOL: scene.pool("other")}},
         "addresses": [scene.range(OTHER)],
     });
-    scene.set_rules(&[by_label, by_annotation]).await;
+    scene.lab.use_policy(&json!({"rules": [by_label, by_annotation]}).to_string()).await;
     for (tenant, host) in [(&bank, GOLD), (&shop, OTHER)] {
         tenant.service("web", json!({})).await;
         shows(tenant, "web", &scene.ip(host)).await;

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use serde_json::{Value, json};
 use testbed::{
-    Daemon, Scratch, eventually,
+    Daemon, eventually,
     fixtures::{kubevirt_cluster, text},
     path,
 };
@@ -24,7 +24,6 @@ pub struct Scene {
     pub lab: Lab,
     pub controller: Daemon,
     subnet: u8,
-    files: Scratch,
 }
 
 /// A running cluster.
@@ -55,13 +54,10 @@ pub fn gold(object: &mut Value) {
 impl Scene {
     pub async fn new(site: Site, ns: &'static str) -> Self {
         static SUBNETS: AtomicU8 = AtomicU8::new(0);
-        let files = Scratch::default();
-        let flags = format!("--policy {}", files.write("policy.yaml", "{}"));
-        let lab = Lab::on(site.management, site.infra, ns, &flags).await;
+        let lab = Lab::with_policy_on(site.management, site.infra, ns, "{}").await;
         lab.infra.namespace(ns).await;
         let controller = lab.start("controller").await;
-        let scene =
-            Self { lab, controller, subnet: SUBNETS.fetch_add(1, Ordering::Relaxed), files };
+        let scene = Self { lab, controller, subnet: SUBNETS.fetch_add(1, Ordering::Relaxed) };
 
         let namespaces = [ns, &scene.elsewhere()];
         let selectors = json!([{"matchLabels": {"tier": "gold"}}]);
@@ -109,14 +105,10 @@ impl Scene {
 
     /// Restarts the server with a policy that sets `annotations`.
     pub async fn restart_with_policy(&mut self, annotations: &Value) {
-        self.files.write("policy.yaml", json!({"annotations": {"set": annotations}}).to_string());
+        self.lab
+            .files
+            .write("policy.yaml", json!({"annotations": {"set": annotations}}).to_string());
         self.lab.server.restart().await;
-    }
-
-    /// Replaces the policy, and waits until the running server has it.
-    pub async fn set_rules(&mut self, rules: &[Value]) {
-        self.files.write("policy.yaml", json!({"rules": rules}).to_string());
-        self.lab.server.process.says(&format!("rules={}", rules.len())).await;
     }
 
     /// Makes a cluster from the usual KubevirtCluster after `edit`, and waits until it runs.

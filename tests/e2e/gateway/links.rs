@@ -36,86 +36,75 @@ const LINKS: [(Link, &str); 10] = [
     (Link::TenantBackend, "direct default/web BACKENDS_NOT_READY"),
 ];
 
-struct World {
-    lab: Lab,
-    tenant: Tenant,
-    /// The infra Service of the tenant's.
-    web: String,
-    route: Value,
-}
-
-impl World {
-    async fn set(&self, link: Link, works: bool) {
-        let Self { lab, tenant, web, route } = self;
-        let pick = |good: &str, bad: &str| if works { good } else { bad }.to_owned();
-        let set_ready = async |pod: &str| {
-            let conditions = json!([{"type": "Ready", "status": pick("True", "False")}]);
+/// Breaks or mends `link`. `web` is the path of the tenant's infra Service.
+async fn set(lab: &Lab, tenant: &Tenant, web: &str, route: &Value, link: Link, works: bool) {
+    let pick = |good: &str, bad: &str| if works { good } else { bad }.to_owned();
+    let set_ready = async |pod: &str| {
+        let conditions = json!([{"type": "Ready", "status": pick("True", "False")}]);
+        lab.infra
+            .patch(
+                &format!("{}/status", path("pods", lab.ns, pod)),
+                json!({"status": {"conditions": conditions}}),
+            )
+            .await;
+    };
+    match link {
+        Link::Credentials => lab.use_kubeconfig(&pick(&EDGE.admin_config(), "[")).await,
+        Link::Address => {
             lab.infra
-                .patch(
-                    &format!("{}/status", path("pods", lab.ns, pod)),
-                    json!({"status": {"conditions": conditions}}),
+                .assign(
+                    &lab.service("direct-lb"),
+                    json!([{"ip": pick("192.0.2.10", "192.0.2.99")}]),
                 )
                 .await;
-        };
-        match link {
-            Link::Credentials => lab.use_kubeconfig(&pick(&EDGE.admin_config(), "[")).await,
-            Link::Address => {
-                lab.infra
-                    .assign(
-                        &lab.service("direct-lb"),
-                        json!([{"ip": pick("192.0.2.10", "192.0.2.99")}]),
-                    )
-                    .await;
-            }
-            Link::Backend => set_ready("direct").await,
-            Link::Gateway => {
-                program(&lab.infra, lab.ns, "main", &pick("Programmed", "AddressNotAssigned"))
-                    .await;
-            }
-            Link::Route => {
-                answer(&lab.infra, route, &pick("Accepted", "NotAllowedByListeners")).await;
-            }
-            Link::TenantCredentials => {
-                let data = secret_data(&[("value", &pick(&tenant.plane.admin_config(), "["))]);
-                lab.management
-                    .patch(&path("secrets", lab.ns, "direct-kubeconfig"), json!({"data": data}))
-                    .await;
-            }
-            Link::TenantOption => {
-                let object = path("kubevirtclusters", lab.ns, "direct");
-                lab.management
-                    .annotate(&object, json!({tenancy::SERVICES: pick("true", "ture")}))
-                    .await;
-            }
-            Link::TenantRequest => {
-                let mut ports = vec![json!({"name": "web", "port": 80})];
-                ports.extend((!works).then(|| json!({"name": "more", "port": 81})));
-                let spec = json!({"allocateLoadBalancerNodePorts": works, "ports": ports});
-                tenant.kube.patch(&tenancy::at("web"), json!({"spec": spec})).await;
-            }
-            Link::TenantAddress => {
-                lab.infra
-                    .assign(web, if works { json!([{"ip": "192.0.2.20"}]) } else { json!([]) })
-                    .await;
-            }
-            Link::TenantBackend => set_ready("worker").await,
         }
+        Link::Backend => set_ready("direct").await,
+        Link::Gateway => {
+            program(&lab.infra, lab.ns, "main", &pick("Programmed", "AddressNotAssigned")).await;
+        }
+        Link::Route => {
+            answer(&lab.infra, route, &pick("Accepted", "NotAllowedByListeners")).await;
+        }
+        Link::TenantCredentials => {
+            let data = secret_data(&[("value", &pick(&tenant.plane.admin_config(), "["))]);
+            lab.management
+                .patch(&path("secrets", lab.ns, "direct-kubeconfig"), json!({"data": data}))
+                .await;
+        }
+        Link::TenantOption => {
+            let object = path("kubevirtclusters", lab.ns, "direct");
+            lab.management
+                .annotate(&object, json!({tenancy::SERVICES: pick("true", "ture")}))
+                .await;
+        }
+        Link::TenantRequest => {
+            let mut ports = vec![json!({"name": "web", "port": 80})];
+            ports.extend((!works).then(|| json!({"name": "more", "port": 81})));
+            let spec = json!({"allocateLoadBalancerNodePorts": works, "ports": ports});
+            tenant.kube.patch(&tenancy::at("web"), json!({"spec": spec})).await;
+        }
+        Link::TenantAddress => {
+            lab.infra
+                .assign(web, if works { json!([{"ip": "192.0.2.20"}]) } else { json!([]) })
+                .await;
+        }
+        Link::TenantBackend => set_ready("worker").await,
     }
+}
 
-    /// Waits for the exit code, and for a row that `fits`.
-    async fn shows(&self, code: i32, fits: impl Fn(&[String]) -> bool) {
-        eventually(async || {
-            let (found, output, error) = run(self.lab.cli("status --local -o json")).await;
-            let report: Value = serde_json::from_str(&output).expect(&error);
-            let row = |row: &Value| {
-                let cell = |key| row[key].as_str().unwrap_or("-");
-                format!("{} {} {}", cell("cluster"), cell("tenantService"), cell("reason"))
-            };
-            let rows: Vec<_> = report["rows"].as_array().unwrap().iter().map(row).collect();
-            (found == code && fits(&rows)).then_some(()).ok_or(output)
-        })
-        .await;
-    }
+/// Waits for the exit code, and for a row that `fits`.
+async fn shows(lab: &Lab, code: i32, fits: impl Fn(&[String]) -> bool) {
+    eventually(async || {
+        let (found, output, error) = run(lab.cli("status --local -o json")).await;
+        let report: Value = serde_json::from_str(&output).expect(&error);
+        let row = |row: &Value| {
+            let cell = |key| row[key].as_str().unwrap_or("-");
+            format!("{} {} {}", cell("cluster"), cell("tenantService"), cell("reason"))
+        };
+        let rows: Vec<_> = report["rows"].as_array().unwrap().iter().map(row).collect();
+        (found == code && fits(&rows)).then_some(()).ok_or(output)
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -146,19 +135,19 @@ async fn status_names_each_broken_link() {
     tenant.join(&lab, "direct").await;
     lab.management.annotate(&direct, json!({tenancy::SERVICES: "true"})).await;
     let web = lab.service(&tenant.service("web", json!({})).await);
-    let world = World { lab, tenant, web, route };
-    world.set(Link::TenantAddress, true).await;
+    let set = async |link, works| set(&lab, &tenant, &web, &route, link, works).await;
+    set(Link::TenantAddress, true).await;
 
     let is_well = |rows: &[String]| rows == ["direct - -", "routed - -", "direct default/web -"];
-    world.shows(0, is_well).await;
+    shows(&lab, 0, is_well).await;
     let seed = std::env::var("INFRALB_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
     let mut links = LINKS;
     fastrand::Rng::with_seed(seed).shuffle(&mut links);
     for (link, expected) in links {
         println!("{link:?}");
-        world.set(link, false).await;
-        world.shows(4, |rows| rows.iter().any(|row| row == expected)).await;
-        world.set(link, true).await;
-        world.shows(0, is_well).await;
+        set(link, false).await;
+        shows(&lab, 4, |rows| rows.iter().any(|row| row == expected)).await;
+        set(link, true).await;
+        shows(&lab, 0, is_well).await;
     }
 }

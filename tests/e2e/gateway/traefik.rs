@@ -14,70 +14,62 @@ const GATEWAY_IP: &str = "10.200.0.1";
 /// Stands for the VMs. An EndpointSlice cannot hold a loopback address.
 const VM_IP: &str = "10.200.0.2";
 
-struct Edge {
-    lab: Lab,
-    files: Scratch,
+/// Makes a KubevirtCluster behind the Gateway `gateway`, and returns its path.
+async fn cluster_behind(
+    lab: &Lab,
+    name: &str,
+    gateway: &str,
+    option: Option<(&str, &str)>,
+) -> String {
+    let mut object = kubevirt_cluster(lab.ns, name);
+    let annotations = &mut object["metadata"]["annotations"];
+    annotations["infralb.io/gateway"] = format!("gateways/{gateway}").into();
+    if let Some((key, value)) = option {
+        annotations[format!("infralb.io/{key}")] = value.into();
+    }
+    lab.management.owned(object, "KubeadmControlPlane").await
 }
 
-impl Edge {
-    /// Makes a KubevirtCluster behind the Gateway `gateway`, and returns its path.
-    async fn cluster(&self, name: &str, gateway: &str, option: Option<(&str, &str)>) -> String {
-        let mut object = kubevirt_cluster(self.lab.ns, name);
-        let annotations = &mut object["metadata"]["annotations"];
-        annotations["infralb.io/gateway"] = format!("gateways/{gateway}").into();
-        if let Some((key, value)) = option {
-            annotations[format!("infralb.io/{key}")] = value.into();
-        }
-        self.lab.management.owned(object, "KubeadmControlPlane").await
-    }
+/// Makes `plane` the backend of the cluster's Service, as a VM's pod would be.
+async fn boot(lab: &Lab, name: &str, plane: &ControlPlane) {
+    let labels = json!({"kubernetes.io/service-name": format!("{name}-lb")});
+    let slice = json!({
+        "kind": "EndpointSlice",
+        "metadata": {"name": name, "namespace": lab.ns, "labels": labels},
+        "addressType": "IPv4",
+        "endpoints": [{"addresses": [VM_IP], "conditions": {"ready": true}}],
+        "ports": [{"name": "", "port": plane.port}],
+    });
+    lab.infra.create(slice).await;
+}
 
-    /// Makes `plane` the backend of the cluster's Service, as a VM's pod would be.
-    async fn boot(&self, name: &str, plane: &ControlPlane) {
-        let labels = json!({"kubernetes.io/service-name": format!("{name}-lb")});
-        let slice = json!({
-            "kind": "EndpointSlice",
-            "metadata": {"name": name, "namespace": self.lab.ns, "labels": labels},
-            "addressType": "IPv4",
-            "endpoints": [{"addresses": [VM_IP], "conditions": {"ready": true}}],
-            "ports": [{"name": "", "port": plane.port}],
-        });
-        self.lab.infra.create(slice).await;
-    }
-
-    /// Who kubectl is at `endpoint`, with a certificate for `user` from the CA of `plane`.
-    async fn who_am_i(
-        &self,
-        endpoint: &str,
-        plane: &ControlPlane,
-        user: &str,
-    ) -> Result<String, String> {
-        let identity = plane.authority.issue(user, "system:masters");
-        let files = &self.files;
-        // The network has no DNS, so kubectl gets a hosts file in a mount namespace of its own.
-        let hosts =
-            files.write("hosts", format!("{GATEWAY_IP} {}\n", endpoint.split(':').next().unwrap()));
-        let mut command = Command::new("unshare");
-        command.args([
-            "--mount",
-            "sh",
-            "-c",
-            r#"mount --bind "$0" /etc/hosts && exec "$@""#,
-            &hosts,
-        ]);
-        command.arg(tool("kubectl")).args([
-            format!("--server=https://{endpoint}"),
-            format!("--certificate-authority={}", files.write("ca.crt", plane.authority.pem())),
-            format!("--client-certificate={}", files.write("client.crt", identity.cert)),
-            format!("--client-key={}", files.write("client.key", identity.key)),
-            format!("--kubeconfig={}", files.write("empty", "")),
-            format!("--cache-dir={}", files.path("cache")),
-        ]);
-        command.args(["auth", "whoami", "--output=jsonpath={.status.userInfo.username}"]);
-        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
-        match run(command).await {
-            (0, user, _) => Ok(user),
-            (_, _, error) => Err(error),
-        }
+/// Who kubectl is at `endpoint`, with a certificate for `user` from the CA of `plane`.
+async fn who_am_i(
+    lab: &Lab,
+    endpoint: &str,
+    plane: &ControlPlane,
+    user: &str,
+) -> Result<String, String> {
+    let identity = plane.authority.issue(user, "system:masters");
+    let files = &lab.files;
+    // The network has no DNS, so kubectl gets a hosts file in a mount namespace of its own.
+    let hosts =
+        files.write("hosts", format!("{GATEWAY_IP} {}\n", endpoint.split(':').next().unwrap()));
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "sh", "-c", r#"mount --bind "$0" /etc/hosts && exec "$@""#, &hosts]);
+    command.arg(tool("kubectl")).args([
+        format!("--server=https://{endpoint}"),
+        format!("--certificate-authority={}", files.write("ca.crt", plane.authority.pem())),
+        format!("--client-certificate={}", files.write("client.crt", identity.cert)),
+        format!("--client-key={}", files.write("client.key", identity.key)),
+        format!("--kubeconfig={}", files.write("empty", "")),
+        format!("--cache-dir={}", files.path("cache")),
+    ]);
+    command.args(["auth", "whoami", "--output=jsonpath={.status.userInfo.username}"]);
+    command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
+    match run(command).await {
+        (0, user, _) => Ok(user),
+        (_, _, error) => Err(error),
     }
 }
 
@@ -134,48 +126,42 @@ async fn two_api_servers_share_one_address() {
         tokio::join!(ControlPlane::start(serving("red")), ControlPlane::start(serving("blue")));
     crds::install_usual(&management.kube()).await;
     crds::install(&infra.kube(), &crds::releases("gateway-api")[0].crds).await;
-    let files = Scratch::default();
-    let policy = files.write("policy.yaml", "rules: [{hostnames: ['*.elsewhere.example.net']}]");
-    let edge = Edge {
-        lab: Lab::on(&management, &infra, "team", &format!("--policy {policy}")).await,
-        files,
-    };
-    let lab = &edge.lab;
+    let policy = "rules: [{hostnames: ['*.elsewhere.example.net']}]";
+    let lab = &Lab::with_policy_on(&management, &infra, "team", policy).await;
     create_gateways(&lab.infra).await;
 
-    let _traefik = start(traefik, &infra, &edge.files, [6443, 9345]).await;
+    let _traefik = start(traefik, &infra, &lab.files, [6443, 9345]).await;
     let _controller = lab.start("controller").await;
 
     let mut endpoints = Vec::new();
     for (name, plane) in [("red", &management), ("blue", &infra)] {
-        let object = edge.cluster(name, "control-planes", None).await;
+        let object = cluster_behind(lab, name, "control-planes", None).await;
         let endpoint = published(&lab.cause(&object, "Available").await);
         assert_eq!(endpoint, format!("{name}.team.k8s.example.net:6443"));
-        edge.boot(name, plane).await;
+        boot(lab, name, plane).await;
         endpoints.push((endpoint, plane, format!("admin-of-{name}"), object));
     }
     for (endpoint, plane, user, _) in &endpoints {
-        assert_eq!(eventually(async || edge.who_am_i(endpoint, plane, user).await).await, *user);
+        assert_eq!(eventually(async || who_am_i(lab, endpoint, plane, user).await).await, *user);
     }
-    let crossed = edge.who_am_i(&endpoints[0].0, &infra, "stranger").await;
+    let crossed = who_am_i(lab, &endpoints[0].0, &infra, "stranger").await;
     assert_says(&crossed.unwrap_err(), &["certificate"]);
 
-    provoke_refusals(&edge).await;
-    add_bystanders(&edge, &endpoints[0].3).await;
+    provoke_refusals(lab).await;
+    add_bystanders(lab, &endpoints[0].3).await;
 
     // None of that has disturbed the two, and a deleted cluster's name stops answering.
     for (endpoint, plane, user, _) in &endpoints {
-        assert_eq!(edge.who_am_i(endpoint, plane, user).await.as_ref(), Ok(user));
+        assert_eq!(who_am_i(lab, endpoint, plane, user).await.as_ref(), Ok(user));
     }
     let (endpoint, plane, user, object) = &endpoints[0];
     lab.management.delete(object).await;
-    testbed::until("red is gone", async || edge.who_am_i(endpoint, plane, user).await.is_err())
+    testbed::until("red is gone", async || who_am_i(lab, endpoint, plane, user).await.is_err())
         .await;
 }
 
 /// A route for red's host on another listener, and a broken listener on its port, are no trouble of red's.
-async fn add_bystanders(edge: &Edge, red: &str) {
-    let lab = &edge.lab;
+async fn add_bystanders(lab: &Lab, red: &str) {
     let mut theirs = foreign_route(lab.ns, "gateways", "red.team.k8s.example.net");
     theirs["spec"]["parentRefs"] =
         json!([{"namespace": "gateways", "name": "control-planes", "sectionName": "rke2"}]);
@@ -202,8 +188,7 @@ async fn add_bystanders(edge: &Edge, red: &str) {
     assert_eq!((is_ready(&balancer), reasons(&balancer.findings)), (true, vec![]));
 }
 
-async fn provoke_refusals(edge: &Edge) {
-    let lab = &edge.lab;
+async fn provoke_refusals(lab: &Lab) {
     let refusals = [
         ("closed", None, "RouteNotAccepted", ["NotAllowedByListeners", "allowedRoutes"]),
         (
@@ -246,7 +231,7 @@ async fn provoke_refusals(edge: &Edge) {
     ];
     let mut objects = Vec::new();
     for (index, (gateway, option, ..)) in refusals.into_iter().enumerate() {
-        objects.push(edge.cluster(&format!("refused-{index}"), gateway, option).await);
+        objects.push(cluster_behind(lab, &format!("refused-{index}"), gateway, option).await);
     }
     for (object, (_, _, reason, words)) in objects.iter().zip(refusals) {
         let object = lab.cause(object, reason).await;

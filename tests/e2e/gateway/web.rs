@@ -1,6 +1,6 @@
 //! `gateway_hostnames`, for any caller.
 
-use testbed::{Scratch, eventually, until};
+use testbed::{eventually, until};
 use tonic::{Code, Status};
 
 use super::*;
@@ -25,10 +25,10 @@ async fn send(
 }
 
 async fn web_lab_with_rule(ns: &'static str) -> Lab {
-    let files = Scratch::default();
-    let policy = files.write("policy.yaml", "rules: [{hostnames: ['*.shop.test']}]");
-    let mut lab = web_lab(ns, &format!("--policy {policy}")).await;
-    lab.files = files;
+    let lab =
+        Lab::with_policy_on(&MANAGEMENT, &EDGE, ns, "rules: [{hostnames: ['*.shop.test']}]").await;
+    lab.infra.namespace(ns).await;
+    lab.infra.web_gateway(ns, WEB_IP).await;
     lab
 }
 

@@ -11,76 +11,71 @@ use crate::support::lab::*;
 
 const EVERY_VERB: &str = "update delete get watch list";
 
-/// A server with TLS and `--auth kubernetes`, and the files of its callers.
-struct Guarded {
-    lab: Lab,
-    files: Scratch,
+/// A lab whose server has TLS and `--auth kubernetes`.
+async fn guarded(ns: &'static str, flags: &str) -> Lab {
+    let files = Scratch::default();
+    let tls = Authority::default().serve_from(&files);
+    let flags = format!("{tls} --auth kubernetes --auth-cache 300ms {flags}");
+    let mut lab = Lab::with_flags(ns, &flags).await;
+    lab.files = files;
+    lab
 }
 
-impl Guarded {
-    async fn new(ns: &'static str, flags: &str) -> Self {
-        let files = Scratch::default();
-        let tls = Authority::default().serve_from(&files);
-        let flags = format!("{tls} --auth kubernetes --auth-cache 300ms {flags}");
-        Self { lab: Lab::with_flags(ns, &flags).await, files }
-    }
+/// Makes the caller `name`, with `verbs` in `scope`. Returns its binding's path.
+async fn add_caller(lab: &Lab, name: &str, scope: &str, verbs: &str) -> String {
+    let (kube, ns) = (&lab.management, lab.ns);
+    kube.account(ns, name).await;
+    lab.files.write(name, kube.token(ns, name, &["infralb"]).await + "\r\n");
+    kube.grant((ns, name), scope, &[rule(verbs, "loadbalancers")]).await
+}
 
-    /// Makes the caller `name`, with `verbs` in `scope`. Returns its binding's path.
-    async fn caller(&self, name: &str, scope: &str, verbs: &str) -> String {
-        let (kube, ns) = (&self.lab.management, self.lab.ns);
-        kube.account(ns, name).await;
-        self.files.write(name, kube.token(ns, name, &["infralb"]).await + "\r\n");
-        kube.grant((ns, name), scope, &[rule(verbs, "loadbalancers")]).await
-    }
+fn caller_flags(lab: &Lab, caller: &str) -> String {
+    let (ca, token) = (lab.files.path("ca.crt"), lab.files.path(caller));
+    format!("--server-ca {ca} --token-file {token}")
+}
 
-    fn flags(&self, caller: &str) -> String {
-        let (ca, token) = (self.files.path("ca.crt"), self.files.path(caller));
-        format!("--server-ca {ca} --token-file {token}")
-    }
+fn cli_as(lab: &Lab, caller: &str, line: &str) -> Command {
+    let mut command = lab.cli(&format!("{line} {}", caller_flags(lab, caller)));
+    command.env("INFRALB_SERVER", lab.server.tls_url());
+    command
+}
 
-    fn cli(&self, caller: &str, line: &str) -> Command {
-        let mut command = self.lab.cli(&format!("{line} {}", self.flags(caller)));
-        command.env("INFRALB_SERVER", self.lab.server.tls_url());
-        command
-    }
+async fn allows(lab: &Lab, caller: &str, line: &str) -> String {
+    let (code, output, error) = run(cli_as(lab, caller, line)).await;
+    assert_eq!(code, 0, "{line}: {error}");
+    output
+}
 
-    async fn allows(&self, caller: &str, line: &str) -> String {
-        let (code, output, error) = run(self.cli(caller, line)).await;
-        assert_eq!(code, 0, "{line}: {error}");
-        output
-    }
-
-    async fn refuses(&self, caller: &str, line: &str, words: &[&str]) -> String {
-        let (code, _, error) = run(self.cli(caller, line)).await;
-        assert_eq!(code, 1, "{line}: {error}");
-        assert_says(&error, words);
-        error
-    }
+async fn refuses(lab: &Lab, caller: &str, line: &str, words: &[&str]) -> String {
+    let (code, _, error) = run(cli_as(lab, caller, line)).await;
+    assert_eq!(code, 1, "{line}: {error}");
+    assert_says(&error, words);
+    error
 }
 
 #[tokio::test]
 async fn only_infralbs_audience_names_a_caller() {
-    let guarded = Guarded::new("unknown", "").await;
-    guarded.caller("provider", "unknown", EVERY_VERB).await;
-    let for_kubernetes = guarded.lab.management.token("unknown", "provider", &[]).await;
+    let lab = guarded("unknown", "").await;
+    add_caller(&lab, "provider", "unknown", EVERY_VERB).await;
+    let for_kubernetes = lab.management.token("unknown", "provider", &[]).await;
     for token in [for_kubernetes.as_str(), "HUSH", ""] {
-        guarded.files.write("other", token);
-        let error = guarded.refuses("other", "list", &["CALLER_UNKNOWN", "audience"]).await;
+        lab.files.write("other", token);
+        let error = refuses(&lab, "other", "list", &["CALLER_UNKNOWN", "audience"]).await;
         assert!(!error.contains("HUSH") && !error.contains(&for_kubernetes));
     }
-    guarded.allows("provider", "ensure lb --port 80 --secret infra").await;
-    let log = guarded.lab.server.process.log();
+    allows(&lab, "provider", "ensure lb --port 80 --secret infra").await;
+    let log = lab.server.process.log();
     assert_says(&log, &["created the Service", "system:serviceaccount:unknown:provider"]);
     assert!(!log.contains("HUSH") && !log.contains("eyJ"));
 }
 
 #[tokio::test]
 async fn each_call_needs_its_own_verb() {
-    let guarded = Guarded::new("verbs", "").await;
-    guarded.caller("writer", "verbs", "update").await;
-    guarded.caller("reader", "verbs", "get").await;
-    guarded.allows("writer", "ensure lb --port 80 --secret infra").await;
-    guarded.allows("reader", "get lb --secret infra").await;
+    let lab = guarded("verbs", "").await;
+    add_caller(&lab, "writer", "verbs", "update").await;
+    add_caller(&lab, "reader", "verbs", "get").await;
+    allows(&lab, "writer", "ensure lb --port 80 --secret infra").await;
+    allows(&lab, "reader", "get lb --secret infra").await;
     for (caller, line, verb) in [
         ("reader", "ensure lb --port 81", "`update`"),
         ("writer", "ensure lb --port 81 --adopt", "`adopt`"),
@@ -89,24 +84,24 @@ async fn each_call_needs_its_own_verb() {
         ("reader", "list", "`list`"),
         ("writer", "delete lb", "`delete`"),
     ] {
-        guarded.refuses(caller, line, &["CALLER_FORBIDDEN", verb]).await;
+        refuses(&lab, caller, line, &["CALLER_FORBIDDEN", verb]).await;
     }
 }
 
 #[tokio::test]
 async fn a_caller_stays_in_its_namespace() {
-    let guarded = Guarded::new("bank", "--shared-secret-namespace bank-shared").await;
-    let kube = &guarded.lab.management;
+    let lab = guarded("bank", "--shared-secret-namespace bank-shared").await;
+    let kube = &lab.management;
     kube.namespace("bank-rival").await;
     kube.namespace("bank-shared").await;
     let shared = [("kubeconfig", &*INFRA.admin_config()), ("namespace", "bank-shared")];
     kube.secret("bank-shared", "infra", &shared).await;
-    guarded.caller("bank", "bank", EVERY_VERB).await;
-    guarded.caller("rival", "bank-rival", EVERY_VERB).await;
+    add_caller(&lab, "bank", "bank", EVERY_VERB).await;
+    add_caller(&lab, "rival", "bank-rival", EVERY_VERB).await;
     for secret in ["", "--secret infra", "--secret bank-shared/infra"] {
-        guarded.allows("bank", &format!("ensure vault --port 80 {secret}")).await;
+        allows(&lab, "bank", &format!("ensure vault --port 80 {secret}")).await;
     }
-    let before = guarded.lab.infra.get(&path("services", "bank-shared", "vault")).await;
+    let before = lab.infra.get(&path("services", "bank-shared", "vault")).await;
 
     let as_itself = "-n bank-rival --secret bank-shared/infra";
     for (line, reason) in [
@@ -119,52 +114,52 @@ async fn a_caller_stays_in_its_namespace() {
         (format!("watch vault {as_itself}"), "CALLER_FORBIDDEN"),
         (format!("ensure vault --port 81 {as_itself}"), "NAME_TAKEN"),
     ] {
-        let error = guarded.refuses("rival", &line, &[reason]).await;
+        let error = refuses(&lab, "rival", &line, &[reason]).await;
         assert!(!error.contains("/bank/vault"), "the owner is named: {error}");
     }
-    assert_eq!(guarded.allows("rival", &format!("list {as_itself}")).await, "");
-    assert_eq!(run(guarded.cli("rival", &format!("delete vault {as_itself}"))).await.0, 3);
-    assert_eq!(guarded.lab.infra.get(&path("services", "bank-shared", "vault")).await, before);
+    assert_eq!(allows(&lab, "rival", &format!("list {as_itself}")).await, "");
+    assert_eq!(run(cli_as(&lab, "rival", &format!("delete vault {as_itself}"))).await.0, 3);
+    assert_eq!(lab.infra.get(&path("services", "bank-shared", "vault")).await, before);
 }
 
 #[tokio::test]
 async fn lost_permission_ends_a_stream() {
-    let guarded = Guarded::new("revoked", "").await;
-    let binding = guarded.caller("provider", "revoked", EVERY_VERB).await;
+    let lab = guarded("revoked", "").await;
+    let binding = add_caller(&lab, "provider", "revoked", EVERY_VERB).await;
     let mut watch =
-        Process::start(&mut guarded.cli("provider", "watch lb"), guarded.files.path("log"));
+        Process::start(&mut cli_as(&lab, "provider", "watch lb"), lab.files.path("log"));
     watch.says("Absent").await;
-    guarded.lab.management.delete(&binding).await;
+    lab.management.delete(&binding).await;
     assert_eq!(watch.end().await.code(), Some(1));
     assert_says(&watch.log(), &["CALLER_FORBIDDEN"]);
 }
 
 #[tokio::test]
 async fn a_controller_reloads_its_credentials() {
-    let mut guarded = Guarded::new("rotating", "").await;
-    let old = guarded.caller("old", "rotating", EVERY_VERB).await;
-    guarded.files.write("stale", std::fs::read(guarded.files.path("old")).unwrap());
-    guarded.caller("new", "rotating", EVERY_VERB).await;
-    let (server, flags) = (guarded.lab.server.tls_url(), guarded.flags("old"));
-    let _controller = guarded.lab.start(&format!("controller --server {server} {flags}")).await;
-    guarded.lab.barrier("first").await;
+    let mut lab = guarded("rotating", "").await;
+    let old = add_caller(&lab, "old", "rotating", EVERY_VERB).await;
+    lab.files.write("stale", std::fs::read(lab.files.path("old")).unwrap());
+    add_caller(&lab, "new", "rotating", EVERY_VERB).await;
+    let (server, flags) = (lab.server.tls_url(), caller_flags(&lab, "old"));
+    let _controller = lab.start(&format!("controller --server {server} {flags}")).await;
+    lab.barrier("first").await;
 
-    guarded.files.write("old", std::fs::read(guarded.files.path("new")).unwrap());
-    guarded.lab.management.delete(&old).await;
-    until("the old token is of no use", async || run(guarded.cli("stale", "list")).await.0 == 1)
+    lab.files.write("old", std::fs::read(lab.files.path("new")).unwrap());
+    lab.management.delete(&old).await;
+    until("the old token is of no use", async || run(cli_as(&lab, "stale", "list")).await.0 == 1)
         .await;
-    guarded.lab.barrier("second").await;
-    guarded.lab.server.process.says("rotating:new").await;
+    lab.barrier("second").await;
+    lab.server.process.says("rotating:new").await;
 
-    Authority::default().serve_from(&guarded.files);
-    guarded.allows("new", "list").await;
-    guarded.files.write("tls.key", "HUSH");
-    guarded.allows("new", "list").await;
-    assert_says(&guarded.lab.server.process.log(), &["keeping the earlier certificate"]);
+    Authority::default().serve_from(&lab.files);
+    allows(&lab, "new", "list").await;
+    lab.files.write("tls.key", "HUSH");
+    allows(&lab, "new", "list").await;
+    assert_says(&lab.server.process.log(), &["keeping the earlier certificate"]);
 
-    Authority::default().serve_from(&guarded.files);
-    guarded.lab.server.restart().await;
-    guarded.lab.barrier("third").await;
+    Authority::default().serve_from(&lab.files);
+    lab.server.restart().await;
+    lab.barrier("third").await;
 }
 
 #[tokio::test]
@@ -262,24 +257,24 @@ async fn an_impostors_reply_is_not_relayed() {
 #[tokio::test]
 #[ignore = "needs Go"]
 async fn the_go_example_works() {
-    let guarded = Guarded::new("golang", "").await;
-    guarded.caller("provider", "golang", EVERY_VERB).await;
-    guarded.allows("provider", "ensure taken --port 80 --secret infra").await;
+    let lab = guarded("golang", "").await;
+    add_caller(&lab, "provider", "golang", EVERY_VERB).await;
+    allows(&lab, "provider", "ensure taken --port 80 --secret infra").await;
     let mut build = Command::new("go");
-    build.args(["build", "-C", "examples/go", "-o", &guarded.files.path("example")]);
+    build.args(["build", "-C", "examples/go", "-o", &lab.files.path("example")]);
     let (code, _, errors) = run(build).await;
     assert_eq!(code, 0, "{errors}");
 
-    let (server, flags) = (guarded.lab.server.port, guarded.flags("provider"));
+    let (server, flags) = (lab.server.port, caller_flags(&lab, "provider"));
     let line = format!("--server localhost:{server} --namespace golang {flags}");
-    let mut refused = Command::new(guarded.files.path("example"));
+    let mut refused = Command::new(lab.files.path("example"));
     refused.args(line.split(' ')).args(["--name", "taken"]);
     assert_says(&run(refused).await.2, &[r#"reason "NAME_TAKEN""#]);
 
-    let mut example = Command::new(guarded.files.path("example"));
-    let mut example = Process::start(example.args(line.split(' ')), guarded.files.path("log"));
+    let mut example = Command::new(lab.files.path("example"));
+    let mut example = Process::start(example.args(line.split(' ')), lab.files.path("log"));
     example.says("waiting: NO_PROVIDER_RESPONSE").await;
-    let (infra, service) = (&guarded.lab.infra, guarded.lab.service("example"));
+    let (infra, service) = (&lab.infra, lab.service("example"));
     infra.assign(&service, json!([{"ip": "192.0.2.60"}])).await;
     assert!(example.end().await.success());
     assert_says(&example.log(), &["endpoint: host 192.0.2.60, port 6443", "OUTCOME_ABSENT"]);

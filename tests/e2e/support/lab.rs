@@ -35,9 +35,18 @@ impl Lab {
 
     /// A lab whose server follows the file `policy.yaml` in [`Self::files`].
     pub async fn with_policy(ns: &'static str, policy: &str) -> Self {
+        Self::with_policy_on(&MANAGEMENT, &INFRA, ns, policy).await
+    }
+
+    pub async fn with_policy_on(
+        management: &ControlPlane,
+        infra: &ControlPlane,
+        ns: &'static str,
+        policy: &str,
+    ) -> Self {
         let files = Scratch::default();
         let flags = format!("--policy {}", files.write("policy.yaml", policy));
-        let mut lab = Self::with_flags(ns, &flags).await;
+        let mut lab = Self::on(management, infra, ns, &flags).await;
         lab.files = files;
         lab.server.process.says("the policy is in force").await;
         lab
