@@ -217,17 +217,6 @@ async fn a_virtink_cluster_gets_its_endpoint() {
 }
 
 #[tokio::test]
-async fn a_host_is_normalized_for_kubeadm() {
-    let lab = Lab::new("spelling").await;
-    let _controller = lab.start("controller").await;
-    let mut object = kubevirt_cluster(lab.ns, "prod");
-    object["metadata"]["annotations"]["infralb.io/advertise-host"] = "API.Example.net.".into();
-    let object = lab.management.owned(object, KUBEADM).await;
-    lab.infra.assign(&lab.service("prod-lb"), json!([{"ip": "192.0.2.28"}])).await;
-    assert_eq!(published(&lab.cause(&object, "Available").await), "api.example.net:6443");
-}
-
-#[tokio::test]
 async fn a_refused_field_names_its_option() {
     let lab = Lab::new("traced").await;
     let _controller = lab.start("controller").await;
@@ -250,7 +239,8 @@ async fn every_option_reaches_the_service() {
     for (option, value) in [
         ("port", "443"),
         ("extra-ports", "9345, konnectivity=8132, 53/UDP"),
-        ("advertise-host", "api.example.net"),
+        // kubeadm accepts a host only in lower case and without the final dot.
+        ("advertise-host", "API.Example.net."),
         ("load-balancer-class", "example.net/lb"),
         ("load-balancer-ip", "2001:db8::5"),
         ("source-ranges", "192.0.2.0/24, 2001:db8::/32"),

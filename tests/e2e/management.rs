@@ -13,7 +13,7 @@ use crate::support::lab::*;
 
 const RANGES: &str = "infralb.io/source-ranges";
 const RECLAIM: &str = "infralb.io/reclaim";
-const IP: &str = "192.0.2.10";
+pub const IP: &str = "192.0.2.10";
 
 /// Two management clusters that use one infra namespace, each with a controller.
 async fn pair(ns: &'static str, command: &str) -> ([Lab; 2], [Daemon; 2]) {
@@ -28,7 +28,7 @@ async fn remove(lab: &Lab, object: &str) {
 }
 
 /// Shows that `lab` manages the Service of `object`, by an edit.
-async fn manages(lab: &Lab, object: &str, port: u16) {
+pub async fn manages(lab: &Lab, object: &str, port: u16) {
     lab.management.annotate(object, json!({"infralb.io/extra-ports": port.to_string()})).await;
     lab.infra
         .until(&lab.service("prod-lb"), |service| service["spec"]["ports"][1]["port"] == port)
@@ -129,22 +129,6 @@ async fn a_service_owned_elsewhere_is_no_orphan() {
         }
     }
     assert_eq!(first.infra.get(&first.service("prod-lb")).await, before);
-}
-
-#[tokio::test]
-async fn a_round_trip_keeps_the_service() {
-    let ([first, second], _controllers) = pair("there-and-back", "controller").await;
-    let object = first.ready_cluster("prod", IP).await;
-    let uid = first.infra.get(&first.service("prod-lb")).await["metadata"]["uid"].take();
-    let home = first.management.get(&object).await["metadata"]["ownerReferences"][0].take();
-    let abroad = second.management.cluster(second.ns, "prod", KUBEADM).await;
-    first.management.move_to(&object, &second.management, &abroad).await;
-    manages(&second, &object, 1).await;
-    second.management.move_to(&object, &first.management, &home).await;
-    manages(&first, &object, 2).await;
-    assert_eq!(first.infra.get(&first.service("prod-lb")).await["metadata"]["uid"], uid);
-    remove(&first, &object).await;
-    assert_eq!(first.infra.list(&first.service("")).await, [Value::Null; 0]);
 }
 
 #[tokio::test]

@@ -27,14 +27,6 @@ async fn assert_refused(scene: &Scene, cluster: &Cluster, edit: Value, undo: Val
     scene.assert_kept(&history, &cluster.service, &cluster.ip).await;
 }
 
-async fn assert_annotations_refused(scene: &Scene, cluster: &Cluster) {
-    for (key, value) in moving_annotations(scene) {
-        let edit = template(&json!({"annotations": {key: value}}));
-        let undo = template(&json!({"annotations": {key: null}}));
-        assert_refused(scene, cluster, edit, undo, key).await;
-    }
-}
-
 /// Without infralb. If this fails, the scenarios in which nothing moves prove nothing.
 pub async fn unguarded_edits_lose_the_address(site: Site) {
     let scene = Scene::new(site, "bare-provider").await;
@@ -83,10 +75,26 @@ pub async fn a_new_policy_moves_no_cluster(site: Site) {
     }
 }
 
+/// The endpoint is the address, an advertised host, or the user's own host.
 pub async fn a_moving_annotation_is_refused(site: Site) {
     let scene = Scene::new(site, "annotated").await;
-    let cluster = scene.cluster("prod", |_| ()).await;
-    assert_annotations_refused(&scene, &cluster).await;
+    let advertise = |object: &mut Value| {
+        object["metadata"]["annotations"]["infralb.io/advertise-host"] = "api.example.net".into();
+    };
+    let own_host = |object: &mut Value| {
+        object["spec"]["controlPlaneEndpoint"] = json!({"host": "own.example.net", "port": 6443});
+    };
+    for cluster in [
+        scene.cluster("plain", |_| ()).await,
+        scene.cluster("advertised", advertise).await,
+        scene.cluster("own-host", own_host).await,
+    ] {
+        for (key, value) in moving_annotations(&scene) {
+            let edit = template(&json!({"annotations": {key: value}}));
+            let undo = template(&json!({"annotations": {key: null}}));
+            assert_refused(&scene, &cluster, edit, undo, key).await;
+        }
+    }
 }
 
 pub async fn a_pools_label_cannot_change(site: Site) {
@@ -120,24 +128,6 @@ pub async fn a_harmless_edit_goes_through(site: Site) {
     }
     scene.keeps_address_with(&cluster, "Available").await;
     scene.assert_kept(&history, &cluster.service, &cluster.ip).await;
-}
-
-pub async fn an_advertised_host_keeps_its_ip(site: Site) {
-    let scene = Scene::new(site, "advertised").await;
-    let advertise = |object: &mut Value| {
-        object["metadata"]["annotations"]["infralb.io/advertise-host"] = "api.example.net".into();
-    };
-    let cluster = scene.cluster("prod", advertise).await;
-    assert_annotations_refused(&scene, &cluster).await;
-}
-
-pub async fn a_users_own_host_keeps_its_ip(site: Site) {
-    let scene = Scene::new(site, "own-name").await;
-    let name = |object: &mut Value| {
-        object["spec"]["controlPlaneEndpoint"] = json!({"host": "api.example.net", "port": 6443});
-    };
-    let cluster = scene.cluster("prod", name).await;
-    assert_annotations_refused(&scene, &cluster).await;
 }
 
 /// Returns the Service's addresses afterwards.

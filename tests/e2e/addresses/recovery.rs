@@ -29,15 +29,8 @@ async fn is_restored(scene: &Scene, cluster: &Cluster) {
     assert_eq!(published(&object), format!("{}:6443", cluster.ip));
 }
 
-pub async fn a_free_lost_address_comes_back(site: Site) {
-    let scene = Scene::new(site, "lost").await;
-    let cluster = scene.cluster_above_a_free_address().await;
-    scene.lab.infra.assign(&cluster.service, Value::Null).await;
-    is_restored(&scene, &cluster).await;
-}
-
 /// MetalLB takes both addresses from a dual-stack Service that asks for only one.
-pub async fn a_restored_ip_survives_dual_stack(site: Site) {
+pub async fn a_lost_address_comes_back_to_stay(site: Site) {
     let scene = Scene::new(site, "lost-dual").await;
     let lab = &scene.lab;
     scene.add_ipv6().await;

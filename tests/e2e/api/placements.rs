@@ -115,30 +115,13 @@ async fn an_overdue_create_is_not_sent() {
 }
 
 #[tokio::test]
-async fn an_expired_placement_creates_nothing() {
-    let lab = Lab::new("placement-expired").await;
-    lab.infra.namespace(lab.ns).await;
-    let placement = renew(&lab, "").await;
-    assert_eq!(delete(&lab, &placement).await.0, DeleteOutcome::Deleting);
-    assert_eq!(settle(async || delete(&lab, &placement).await).await, DeleteOutcome::Absent);
-
-    let refused = lab.try_ensure("lb", |request| {
-        request.placement = Some(placement.clone());
-        let ranges = "service.beta.kubernetes.io/load-balancer-source-ranges";
-        spec(request).annotations.insert(ranges.into(), "nonsense".into());
-    });
-    assert_error(refused.await, Code::InvalidArgument, "INFRA_REJECTED", &["nonsense"]);
-    let fresh = renew(&lab, &placement).await;
-    assert_eq!(ensure(&lab, &fresh).await.unwrap().outcome(), EnsureOutcome::Created);
-}
-
-#[tokio::test]
-async fn a_delete_outlasts_a_pending_create() {
+async fn a_delete_outlasts_its_placement() {
     let mut lab = Lab::new("placement-settle").await;
     lab.infra.namespace(lab.ns).await;
     let admission = Webhook::start(&lab.infra, lab.ns, "CREATE", &["services"]).await;
     let second = lab.replica().await;
     let placement = renew(&lab, "").await;
+    assert_eq!(delete(&lab, &placement).await.0, DeleteOutcome::Deleting);
     let request =
         v1::EnsureLoadBalancerRequest { placement: Some(placement.clone()), ..lab.request("lb") };
     admission.hold(Duration::from_secs(9));
@@ -151,4 +134,15 @@ async fn a_delete_outlasts_a_pending_create() {
     assert_eq!(create.await.unwrap().unwrap().into_inner().outcome(), EnsureOutcome::Created);
     settle(async || delete(&lab, &placement).await).await;
     assert_eq!(lab.infra.list(&lab.service("")).await, [Value::Null; 0]);
+    assert_eq!(delete(&lab, &placement).await.0, DeleteOutcome::Absent);
+
+    // The placement has expired, and creates nothing.
+    let refused = lab.try_ensure("lb", |request| {
+        request.placement = Some(placement.clone());
+        let ranges = "service.beta.kubernetes.io/load-balancer-source-ranges";
+        spec(request).annotations.insert(ranges.into(), "nonsense".into());
+    });
+    assert_error(refused.await, Code::InvalidArgument, "INFRA_REJECTED", &["nonsense"]);
+    let fresh = renew(&lab, &placement).await;
+    assert_eq!(ensure(&lab, &fresh).await.unwrap().outcome(), EnsureOutcome::Created);
 }

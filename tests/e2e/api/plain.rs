@@ -24,27 +24,18 @@ async fn running(lab: &Lab, name: &str) {
 }
 
 #[tokio::test]
-async fn a_moving_edit_is_refused() {
+async fn a_moving_edit_needs_prefer() {
     let lab = Lab::new("plain-keep").await;
     for (index, edit) in EDITS.into_iter().enumerate() {
         let name = &format!("lb-{index}");
         running(&lab, name).await;
         let refused = lab.try_ensure(name, |request| edit(spec(request))).await;
         assert_error(refused, Code::FailedPrecondition, "WOULD_DISRUPT", &[IP]);
-    }
-}
-
-#[tokio::test]
-async fn prefer_lets_an_edit_through() {
-    let lab = Lab::new("plain-prefer").await;
-    for (index, edit) in EDITS.into_iter().enumerate() {
-        let name = &format!("lb-{index}");
-        running(&lab, name).await;
-        let edited = lab.ensure(name, |spec| {
+        let preferred = lab.ensure(name, |spec| {
             prefer(spec);
             edit(spec);
         });
-        assert_eq!(edited.await.outcome(), EnsureOutcome::Updated);
+        assert_eq!(preferred.await.outcome(), EnsureOutcome::Updated);
     }
 }
 

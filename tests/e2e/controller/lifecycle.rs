@@ -9,7 +9,10 @@ use testbed::{
     path, until,
 };
 
-use crate::support::lab::*;
+use crate::{
+    management::{IP, manages},
+    support::lab::*,
+};
 
 /// Pauses a Cluster, and returns it once that has given its KubevirtCluster a pass.
 async fn pause(lab: &Lab, controller: &Daemon, name: &str) -> Value {
@@ -120,7 +123,7 @@ async fn clusterctl_move_keeps_the_service() {
     let controller = source.start_verbose("controller").await;
     let _successor = target.start("controller").await;
     let (object, cluster) =
-        (source.ready_cluster("prod", "192.0.2.21").await, path("clusters", "move", "prod"));
+        (source.ready_cluster("prod", IP).await, path("clusters", "move", "prod"));
     let before = source.infra.get(&source.service("prod-lb")).await;
 
     let paused = pause(&source, &controller, "prod").await;
@@ -147,12 +150,25 @@ async fn clusterctl_move_keeps_the_service() {
 
     let arrived = target.cause(&object, "Available").await;
     assert_eq!(
-        (published(&arrived).as_str(), &arrived["status"]["ready"]),
-        ("192.0.2.21:6443", &json!(true))
+        (published(&arrived), &arrived["status"]["ready"]),
+        (format!("{IP}:6443"), &json!(true))
     );
     assert_runs_as_before(&source.infra.get(&source.service("prod-lb")).await, &before);
+    manages(&target, &object, 1).await;
+
+    let home = source.management.cluster(source.ns, "prod", KUBEADM).await;
+    target.management.move_to(&object, &source.management, &home).await;
+    manages(&source, &object, 2).await;
+    let after = source.infra.get(&source.service("prod-lb")).await;
+    assert_eq!(after["metadata"]["uid"], before["metadata"]["uid"]);
+
+    // Whichever has it last deletes it.
+    let abroad = arrived["metadata"]["ownerReferences"][0].clone();
+    source.management.move_to(&object, &target.management, &abroad).await;
+    manages(&target, &object, 3).await;
     target.management.delete(&object).await;
-    source.infra.vanishes(&source.service("prod-lb")).await;
+    target.management.vanishes(&object).await;
+    assert_eq!(source.infra.list(&source.service("")).await, [Value::Null; 0]);
 }
 
 #[tokio::test]

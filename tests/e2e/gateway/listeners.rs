@@ -49,8 +49,11 @@ async fn another_listener_is_no_conflict() {
 }
 
 #[tokio::test]
-async fn a_labelled_duplicate_is_reported() {
-    let lab = lab("gw-labelled", "").await;
+async fn a_rival_for_the_name_is_reported() {
+    let lab = lab("gw-set", "").await;
+    let allowed = json!({"spec": {"allowedListeners": {"namespaces": {"from": "Same"}}}});
+    lab.infra.patch(&path("gateways", lab.ns, "main"), allowed).await;
+    program(&lab.infra, lab.ns, "main", "Programmed").await;
     lab.ensure("prod", behind(&lab)).await;
     accept(&lab, 1).await;
     let mut watch = lab.watch("prod").await;
@@ -61,18 +64,7 @@ async fn a_labelled_duplicate_is_reported() {
     watch.finding("CONTESTED", "theirs").await;
     lab.infra.delete(&route_path(&theirs)).await;
     watch.until(|balancer| balancer.findings.is_empty()).await;
-}
 
-#[tokio::test]
-async fn a_rival_listener_set_is_reported() {
-    let lab = lab("gw-set", "").await;
-    let allowed = json!({"spec": {"allowedListeners": {"namespaces": {"from": "Same"}}}});
-    lab.infra.patch(&path("gateways", lab.ns, "main"), allowed).await;
-    program(&lab.infra, lab.ns, "main", "Programmed").await;
-    lab.ensure("prod", behind(&lab)).await;
-    accept(&lab, 1).await;
-    let mut watch = lab.watch("prod").await;
-    watch.until(is_ready).await;
     let listener = json!({"name": "one", "hostname": host(&lab, "prod"), "port": 6443, "protocol": "TLS", "tls": {"mode": "Passthrough"}});
     let spec = json!({"parentRef": {"name": "main"}, "listeners": [listener]});
     lab.infra.create(json!({"kind": "ListenerSet", "metadata": {"name": "theirs", "namespace": lab.ns}, "spec": spec})).await;

@@ -71,17 +71,9 @@ async fn those_that_ran_come_back(lab: &Lab, flags: &str, reason: &str) {
 }
 
 #[tokio::test]
-async fn max_services_favors_running_ones() {
-    those_that_ran_come_back(
-        &Lab::new("first-by-flag").await,
-        "--max-services 2",
-        "TooManyServices",
-    )
-    .await;
-}
-
-#[tokio::test]
-async fn a_policy_limit_favors_running_ones() {
-    let lab = Lab::with_policy("first-by-rule", "rules: [{maxLoadBalancers: 2}]").await;
-    those_that_ran_come_back(&lab, "", "QuotaExceeded").await;
+async fn a_limit_favors_running_ones() {
+    let by_flag = Lab::new("first-by-flag").await;
+    those_that_ran_come_back(&by_flag, "--max-services 2", "TooManyServices").await;
+    let by_rule = Lab::with_policy("first-by-rule", "rules: [{maxLoadBalancers: 2}]").await;
+    those_that_ran_come_back(&by_rule, "", "QuotaExceeded").await;
 }

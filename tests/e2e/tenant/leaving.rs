@@ -38,14 +38,13 @@ async fn only_what_exists_is_kept_up(namespace: &'static str, option: Value) {
     assert!(tenant.kube.get(&at("added")).await["metadata"]["finalizers"].is_null());
 }
 
+/// A mistyped value counts as none.
 #[tokio::test]
 async fn without_the_option_nothing_is_added() {
-    only_what_exists_is_kept_up("switched-off", Value::Null).await;
-}
-
-#[tokio::test]
-async fn a_mistyped_option_counts_as_off() {
-    only_what_exists_is_kept_up("mistyped", "ture".into()).await;
+    tokio::join!(
+        only_what_exists_is_kept_up("switched-off", Value::Null),
+        only_what_exists_is_kept_up("mistyped", "ture".into()),
+    );
 }
 
 #[tokio::test]
