@@ -6,7 +6,7 @@ mod serving;
 use infralb::v1::{self, ServiceType, State};
 use serde_json::json;
 use testbed::{
-    ControlPlane, Setup, eventually,
+    eventually,
     fixtures::{kubevirt_cluster, rule, text},
     path, until,
 };
@@ -301,7 +301,7 @@ async fn a_missing_permission_is_a_finding() {
 
 #[tokio::test]
 async fn a_node_port_keeps_to_one_ready_node() {
-    let infra = ControlPlane::start(Setup::default()).await;
+    let infra = Spare::take().await;
     let lab = Lab::on(&MANAGEMENT, &infra, "nodes", "").await;
     lab.ensure("lb", |spec| spec.set_type(ServiceType::NodePort)).await;
     let mut watch = lab.watch("lb").await;

@@ -24,7 +24,7 @@ async fn the_grpcurl_lines_work() {
     let program = std::env::var("INFRALB_TEST_PROGRAM").unwrap_or_else(|_| INFRALB.into());
     let server =
         Daemon::run(&program, &format!("serve --kubeconfig {}", MANAGEMENT.kubeconfig())).await;
-    let plane = testbed::ControlPlane::start(testbed::Setup::default()).await;
+    let plane = Spare::take().await;
     lab.use_kubeconfig(&plane.admin_config()).await;
     let _stand_in = StandIn::start(plane.kube());
 

@@ -45,7 +45,7 @@ async fn set_time(lab: &Lab, service: &str, time: &str) {
 #[tokio::test]
 async fn an_undecodable_service_fails_alone() {
     const END_OF_TIME: &str = "9999-12-31T23:59:59Z";
-    let infra = ControlPlane::start(Setup::default()).await;
+    let infra = Spare::take().await;
     let mut lab = cap(Lab::on(&MANAGEMENT, &infra, "odd", "").await, "", DESCRIPTORS).await;
     lab.ensure("healthy", |_| ()).await;
     let as_neighbour = |request: &mut v1::EnsureLoadBalancerRequest| {

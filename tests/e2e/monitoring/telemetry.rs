@@ -101,7 +101,7 @@ async fn one_trace_spans_the_whole_reconcile() {
 
 #[tokio::test]
 async fn metrics_count_what_happens() {
-    let plane = testbed::ControlPlane::start(testbed::Setup::default()).await;
+    let plane = Spare::take().await;
     let lab = Lab::on(&MANAGEMENT, &plane, "metrics", "").await;
     let controller = lab.start("controller").await;
     lab.ensure("pending", |_| ()).await;

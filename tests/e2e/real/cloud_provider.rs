@@ -17,7 +17,7 @@ async fn tenant(ns: &'static str) -> (Lab, Tenant, String) {
     crds::install_usual(&plane.kube()).await;
     let lab = Lab::on(&plane, &SITE.infra, ns, "").await;
     lab.infra.namespace(ns).await;
-    let tenant = Tenant { kube: plane.kube(), plane };
+    let tenant = Tenant { kube: plane.kube(), plane: plane.into() };
     tenant.join(&lab, "prod").await;
     let object = cluster(&lab, "prod").await;
     lab.management.annotate(&object, json!({SERVICES: null})).await;

@@ -1,8 +1,12 @@
 //! The control planes that the tests share.
 
+mod spare;
+
 use std::sync::LazyLock;
 
 use testbed::{ControlPlane, Kube, Setup, crds};
+
+pub use self::spare::Spare;
 
 pub const NODE_IP: &str = "192.0.2.200";
 

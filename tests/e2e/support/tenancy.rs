@@ -5,12 +5,15 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 pub use testbed::fixtures::{UNINITIALIZED, infra_name, vmi, waiting_node};
 use testbed::{
-    ControlPlane, Daemon, Kube, Setup, eventually,
+    Daemon, Kube, eventually,
     fixtures::{condition, kubevirt_cluster, text},
     path,
 };
 
-use super::{history::History, lab::Lab};
+use super::{
+    history::History,
+    lab::{Lab, Spare},
+};
 
 pub const SERVICES: &str = "infralb.io/tenant-services";
 pub const NODES: &str = "infralb.io/tenant-nodes";
@@ -21,7 +24,7 @@ pub const REPAIR: &str = "infralb.io/repair-provider-id";
 
 /// A tenant cluster. Its Services are in `default` unless a test says otherwise.
 pub struct Tenant {
-    pub plane: ControlPlane,
+    pub plane: Spare,
     pub kube: Kube,
 }
 
@@ -132,7 +135,7 @@ pub async fn backends(lab: &Lab, expected: &[&str]) {
 
 impl Tenant {
     pub async fn start() -> Self {
-        let plane = ControlPlane::start(Setup::default()).await;
+        let plane = Spare::take().await;
         Self { kube: plane.kube(), plane }
     }
 

@@ -142,7 +142,7 @@ async fn kccms_slice_controller_is_not_fought() {
 
 #[tokio::test]
 async fn a_tenant_has_a_resource_budget() {
-    let (lab, tenant, controller) =
+    let (lab, mut tenant, controller) =
         served("budget", "--max-services 40 --pass-annotation long").await;
     let ours = lab.service(&tenant.service("web", json!({})).await);
     let before = lab.infra.appears(&ours).await;
@@ -169,4 +169,6 @@ async fn a_tenant_has_a_resource_budget() {
     lab.management.event(lab.ns, "prod", "TenantTooLarge").await;
     counts(&controller, "TooManyServices", 0).await;
     assert_eq!(lab.infra.get(&ours).await, before);
+    // Clearing it would cost more than starting another.
+    tenant.plane.crash();
 }

@@ -110,7 +110,7 @@ async fn each_name_reaches_its_own_tenant() {
     let tenant = async |ns: &str| {
         let names = vec![format!("*.prod.{ns}.apps.example.net"), format!("www.{ns}.test")];
         let plane = ControlPlane::start(Setup { names, ..Setup::default() }).await;
-        Tenant { kube: plane.kube(), plane }
+        Tenant { kube: plane.kube(), plane: plane.into() }
     };
     let (red, blue) = tokio::join!(tenant("red"), tenant("blue"));
     let (management, infra) = (&red, &blue);
