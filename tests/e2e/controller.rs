@@ -358,8 +358,7 @@ async fn the_namespace_is_fixed_once_in_use() {
     lab.infra.assign(&lab.service("prod-lb"), json!([{"ip": "192.0.2.12"}])).await;
     lab.cause(&object, "Available").await;
     lab.management.annotate(&object, json!({"infralb.io/delete-namespace": "true"})).await;
-    lab.management.delete(&object).await;
-    lab.management.vanishes(&object).await;
+    lab.remove(&object).await;
     assert!(lab.infra.get(&lab.service("prod-lb")).await.is_null());
     assert_ne!(lab.infra.get(&path("namespaces", "", lab.ns)).await["status"]["phase"], "Active");
     assert!(lab.infra.get(&path("namespaces", "", "placement-elsewhere")).await.is_null());

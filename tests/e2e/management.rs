@@ -61,7 +61,7 @@ async fn a_copy_gets_its_own_service() {
     let copy = copy_of(&lab, &original, clear_endpoint).await;
     lab.infra.assign(&lab.service("copy-lb"), json!([{"ip": "192.0.2.11"}])).await;
     assert_eq!(published(&lab.cause(&copy, "Available").await), "192.0.2.11:6443");
-    remove(&lab, &copy).await;
+    lab.remove(&copy).await;
     assert_eq!(lab.infra.list(&lab.service("")).await, before);
 }
 

@@ -109,8 +109,7 @@ async fn an_empty_switch_counts_as_unset() {
     let shown = lab.management.until(&object, |object| !available(object).is_null()).await;
     assert_eq!(text(available(&shown), "/reason"), "Available", "{}", available(&shown));
 
-    lab.management.delete(&object).await;
-    lab.management.vanishes(&object).await;
+    lab.remove(&object).await;
     assert!(lab.infra.get(&lab.service("prod-lb")).await.is_null());
     assert_eq!(lab.infra.get(&path("namespaces", "", lab.ns)).await["status"]["phase"], "Active");
 }

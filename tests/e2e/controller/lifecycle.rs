@@ -166,8 +166,7 @@ async fn clusterctl_move_keeps_the_service() {
     let abroad = arrived["metadata"]["ownerReferences"][0].clone();
     source.management.move_to(&object, &target.management, &abroad).await;
     manages(&target, &object, 3).await;
-    target.management.delete(&object).await;
-    target.management.vanishes(&object).await;
+    target.remove(&object).await;
     assert_eq!(source.infra.list(&source.service("")).await, [Value::Null; 0]);
 }
 
@@ -438,8 +437,7 @@ async fn every_crd_release_settles() {
                 release.name,
                 core.name
             );
-            kube.delete(&object).await;
-            kube.vanishes(&object).await;
+            lab.remove(&object).await;
             crds::uninstall(kube, std::slice::from_ref(crd)).await;
         }
         crds::uninstall(kube, &core.crds).await;

@@ -49,8 +49,7 @@ async fn extra_resources_go_with_their_cluster() {
         let object = lab.ready_cluster("prod", "192.0.2.90").await;
         assert_eq!(existing(&lab, &extras).await, 5);
 
-        lab.management.delete(&object).await;
-        lab.management.vanishes(&object).await;
+        lab.remove(&object).await;
         assert_eq!(existing(&lab, &other).await, 5);
         existing(&lab, &extras).await
     };
@@ -74,8 +73,7 @@ async fn forbidden_extra_resources_are_named() {
     let extras = extra_resources(&lab, "prod").await;
     let object = lab.ready_cluster("prod", "192.0.2.92").await;
 
-    lab.management.delete(&object).await;
-    lab.management.vanishes(&object).await;
+    lab.remove(&object).await;
     let event = lab.management.event(lab.ns, "prod", "Abandoned").await;
     assert_says(&event, &["stay: the Deployment prod, any RoleBinding, any Role. ", "forbidden"]);
     assert_eq!(existing(&lab, &extras).await, 3);

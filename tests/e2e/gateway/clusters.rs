@@ -40,8 +40,7 @@ async fn each_control_plane_gets_its_routes() {
     for (name, object) in &objects {
         let ready = lab.management.until(object, |object| object["status"]["ready"] == true).await;
         assert_eq!(published(&ready), format!("{}:6443", host(&lab, name)));
-        lab.management.delete(object).await;
-        lab.management.vanishes(object).await;
+        lab.remove(object).await;
     }
     assert_eq!(lab.infra.list(&path("tlsroutes", lab.ns, "")).await, [Value::Null; 0]);
 }

@@ -1,8 +1,9 @@
 //! A lab's KubevirtClusters, and the controller's passes over them.
 
+use http::Method;
 use serde_json::{Value, json};
 use testbed::{
-    Daemon, documents,
+    Daemon, documents, eventually,
     fixtures::{condition, text},
     until,
 };
@@ -32,6 +33,32 @@ impl Lab {
             })
             .await;
         object
+    }
+
+    /// Deletes a cluster whose creates have all been answered, and waits until it is gone.
+    ///
+    /// The placement loses its create token first, as if the cluster were older. With the token,
+    /// the deletion would wait half a minute for a late create.
+    pub async fn remove(&self, object: &str) {
+        const PLACEMENT: &str = "infralb.io/placement";
+        eventually(async || {
+            let now = self.management.get(object).await;
+            let Some(stored) = now["metadata"]["annotations"][PLACEMENT].as_str() else {
+                return Ok(());
+            };
+            let mut placement: Value = serde_json::from_str(stored).unwrap();
+            if placement.as_object_mut().unwrap().remove("createToken").is_none() {
+                return Ok(());
+            }
+            let annotations = json!({PLACEMENT: placement.to_string()});
+            let patch =
+                json!({"metadata": {"annotations": annotations, "resourceVersion": version(&now)}});
+            let patched = self.management.send(Method::PATCH, object, &patch).await;
+            patched.map(drop).map_err(|error| error.to_string())
+        })
+        .await;
+        self.management.delete(object).await;
+        self.management.vanishes(object).await;
     }
 
     /// Makes `service` again once `deletion` has removed it, as a create that was held up would.
