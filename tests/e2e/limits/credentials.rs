@@ -3,7 +3,7 @@
 use futures::{StreamExt, stream};
 use infralb::v1;
 use serde_json::json;
-use testbed::{ControlPlane, Proxy, Setup, eventually, fixtures::rule, path};
+use testbed::{ControlPlane, Kube, Proxy, Setup, eventually, fixtures::rule, path, until};
 use tonic::{Code, Status};
 
 use super::capped::{DESCRIPTORS, cap, open_descriptors, resident_mib};
@@ -36,7 +36,13 @@ async fn tokens_share_only_connections() {
         // Each token has an ID of its own.
         let name = format!("token-{index}");
         lab.add_secret(&name, &plane.account_config(lab.ns, "shared").await).await;
-        ensure_with(&lab, &name).await.unwrap();
+        // On a busy machine a first call can miss its deadline.
+        eventually(async || match ensure_with(&lab, &name).await {
+            Err(status) if status.message().contains("no answer within") => Err(status.to_string()),
+            result => Ok(result),
+        })
+        .await
+        .unwrap();
     });
     served.await;
     assert_eq!(lab.server.metric("infralb_cached_clusters").await, TOKENS as u64 + 1);
@@ -49,7 +55,13 @@ async fn tokens_share_only_connections() {
     let forbidden = ensure_with(&lab, "powerless").await;
     assert_error(forbidden, Code::FailedPrecondition, "INFRA_FORBIDDEN", &["powerless"]);
     let revoked = plane.account_config(lab.ns, "revoked").await;
+    let witness = Kube::new(&plane.account_config(lab.ns, "revoked").await);
     lab.infra.delete(&path("serviceaccounts", lab.ns, "revoked")).await;
+    // The API server learns of that through a watch, and remembers a token that it has accepted.
+    until("the account is revoked", async || {
+        witness.text(&lab.service("lb")).await.is_err_and(|error| error.contains("Unauthorized"))
+    })
+    .await;
     lab.add_secret("revoked", &revoked).await;
     lab.add_secret("invented", &plane.config(plane.port, &json!({"token": "none"}), lab.ns)).await;
     for secret in ["revoked", "invented"].repeat(3) {

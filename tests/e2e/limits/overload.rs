@@ -76,23 +76,37 @@ async fn a_429_is_overloaded_with_its_delay() {
 async fn a_burst_is_refused_before_it_is_sent() {
     const BURST: usize = 300;
     let _turn = HEAVY.lock().await;
-    let lab = Lab::new("burst").await;
-    lab.try_ensure("first", |_| ()).await.unwrap();
-    let admission = Webhook::start(&lab.infra, lab.ns, "CREATE", &["services"]).await;
-    admission.hold(Duration::from_millis(1_500));
+    // A create that is sent in time has 3.5 s to spare, which a busy machine can use up. One that
+    // is sent too late times out in every try.
+    for ns in ["burst", "burst-second", "burst-third"] {
+        let lab = Lab::new(ns).await;
+        lab.try_ensure("first", |_| ()).await.unwrap();
+        let admission = Webhook::start(&lab.infra, lab.ns, "CREATE", &["services"]).await;
+        admission.hold(Duration::from_millis(1_500));
 
-    let cluster_ip = |request: &mut v1::EnsureLoadBalancerRequest| {
-        spec(request).set_type(v1::ServiceType::ClusterIp);
-    };
-    let calls =
-        (0..BURST).map(async |index| lab.try_ensure(&format!("lb-{index}"), cluster_ip).await);
-    let mut refused = futures::future::join_all(calls).await;
-    refused.retain(Result::is_err);
-    let made = BURST - refused.len();
-    assert!((32..BURST).contains(&made), "{made}");
-    for refusal in refused {
-        assert_error(refusal, Code::Unavailable, "OVERLOADED", &["was not asked"]);
+        let cluster_ip = |request: &mut v1::EnsureLoadBalancerRequest| {
+            spec(request).set_type(v1::ServiceType::ClusterIp);
+        };
+        let calls =
+            (0..BURST).map(async |index| lab.try_ensure(&format!("lb-{index}"), cluster_ip).await);
+        let replies = futures::future::join_all(calls).await;
+        let refused: Vec<_> = replies.into_iter().filter_map(Result::err).collect();
+        if let Some(late) = refused.iter().find(|status| reason(status) == "INFRA_UNREACHABLE") {
+            println!("{ns}: {late}");
+            continue;
+        }
+        let made = BURST - refused.len();
+        assert!((32..BURST).contains(&made), "{made}");
+        for refusal in refused {
+            assert_error(
+                Err::<(), _>(refusal),
+                Code::Unavailable,
+                "OVERLOADED",
+                &["was not asked"],
+            );
+        }
+        assert_eq!(lab.infra.list(&lab.service("")).await.len(), made + 1);
+        return;
     }
-    let services = lab.infra.list(&path("services", lab.ns, "")).await;
-    assert_eq!(services.len(), made + 1);
+    panic!("calls timed out in each of three bursts");
 }
