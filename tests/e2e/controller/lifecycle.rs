@@ -67,6 +67,7 @@ async fn a_pause_holds_every_change() {
         lab.service("prod-lb"),
         path("clusters", lab.ns, "prod"),
     );
+    lab.age(&object).await;
     let is_paused = async |status: &str| {
         lab.management
             .until(&object, |object| condition(object, "Paused")["status"] == status)
@@ -100,6 +101,7 @@ async fn a_deleting_cluster_is_not_ready() {
     let lab = Lab::new("not-ready").await;
     let _controller = lab.start("controller").await;
     let (object, service) = (lab.ready_cluster("prod", "192.0.2.20").await, lab.service("prod-lb"));
+    lab.age(&object).await;
     lab.infra.patch(&service, json!({"metadata": {"finalizers": ["example.net/hold"]}})).await;
     lab.management
         .patch(

@@ -11,6 +11,7 @@ async fn a_swapped_kubeconfig_changes_nothing() {
     let other = SECOND.kube();
     let _controller = lab.start("controller").await;
     let object = lab.ready_cluster("prod", "192.0.2.53").await;
+    lab.age(&object).await;
     let service = lab.service("prod-lb");
     let before = lab.infra.get(&service).await;
 

@@ -79,7 +79,7 @@ async fn the_condition_follows_the_backends() {
     lab.cause(&object, "Available").await;
     let series = r#"infralb_clusters{kind="KubevirtCluster",condition="EndpointServing",status="False",reason="BackendsNotReady"}"#;
     until("it is counted", async || controller.metric(series).await == 1).await;
-    lab.management.delete(&object).await;
+    lab.remove(&object).await;
     until("it is no longer counted", async || controller.metric("infralb_clusters{").await == 0)
         .await;
 }

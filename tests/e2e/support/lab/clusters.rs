@@ -35,11 +35,9 @@ impl Lab {
         object
     }
 
-    /// Deletes a cluster whose creates have all been answered, and waits until it is gone.
-    ///
-    /// The placement loses its create token first, as if the cluster were older. With the token,
-    /// the deletion would wait half a minute for a late create.
-    pub async fn remove(&self, object: &str) {
+    /// Takes the create token from the placement of a cluster whose creates have all been answered.
+    /// With the token, its deletion would wait half a minute for a late create.
+    pub async fn age(&self, object: &str) {
         const PLACEMENT: &str = "infralb.io/placement";
         eventually(async || {
             let now = self.management.get(object).await;
@@ -57,6 +55,11 @@ impl Lab {
             patched.map(drop).map_err(|error| error.to_string())
         })
         .await;
+    }
+
+    /// Deletes a cluster after [`Self::age`], and waits until it is gone.
+    pub async fn remove(&self, object: &str) {
+        self.age(object).await;
         self.management.delete(object).await;
         self.management.vanishes(object).await;
     }
