@@ -32,7 +32,6 @@ use crate::{
     api::{client::Client, retry_after},
     capi::{ADAPTERS, Adapter, InfraCluster, Subject, is_paused},
     k8s::{Key, Observer, Record, Subscription},
-    limiter::Progress,
     reconcile::{
         Caller, Catalog, Changes, Clusters, Context, Error, Handle, Next, Objects, Queues, Tally,
         Tasks, Worker, Writer, changes, while_leading,
@@ -86,7 +85,7 @@ impl Observer<InfraCluster> for Dispatcher {
 pub async fn run(context: Context, settings: Settings) {
     let catalog = Catalog::new(&context);
     let clusters = Arc::new(Clusters::start(&catalog));
-    let queues = Queues::new(PARALLEL_PASSES, &Progress::default());
+    let queues = Queues::new(PARALLEL_PASSES);
     let used = Arc::<orphans::Used>::default();
     let controllers = ADAPTERS.map(|adapter| {
         let (observer, changed) = changes();
@@ -120,7 +119,7 @@ pub async fn run(context: Context, settings: Settings) {
                 caller: Caller::new(&context.client),
                 writer: Writer::default(),
                 memory: Memory::default(),
-                tallies: Vec::new(),
+                tallies: Box::default(),
             });
         }
     });
@@ -142,7 +141,7 @@ struct ClusterWorker {
     memory: Memory,
     caller: Caller,
     writer: Writer,
-    tallies: Vec<Tally>,
+    tallies: Box<[Tally]>,
 }
 
 impl Worker for ClusterWorker {
@@ -246,7 +245,7 @@ impl ClusterWorker {
     /// a while, to notice if `managed-by` is reapplied.
     fn stop_tracking(&mut self) -> Next {
         self.caller.forget();
-        self.tallies.clear();
+        self.tallies = Box::default();
         self.memory.reapply_window_left(Instant::now()).map_or(Next::Forget, Next::After)
     }
 

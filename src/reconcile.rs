@@ -10,6 +10,7 @@ mod clusters;
 mod health;
 mod lease;
 mod objects;
+mod queues;
 mod reporter;
 mod store;
 mod tasks;
@@ -24,9 +25,10 @@ pub use self::{
     caller::{Caller, MAX_CALLS},
     clusters::Clusters,
     objects::{Handle, Objects, StatusUpdate, Writer, record_event},
+    queues::Queues,
     reporter::Reporter,
     store::{Catalog, Changes, Store, changes},
-    tasks::{Next, Queues, Tasks, Worker},
+    tasks::{Next, Tasks, Worker},
 };
 pub use crate::telemetry::metrics::Tally;
 use crate::{

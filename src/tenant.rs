@@ -39,7 +39,6 @@ use self::{
 use crate::{
     capi::KUBEVIRT,
     k8s::{Secrets, Signals},
-    limiter::Progress,
     reconcile::{Catalog, Clusters, Context, Objects, Queues, Tasks, changes},
 };
 
@@ -47,6 +46,8 @@ use crate::{
 pub const NAME: &str = "infralb-tenant-controller";
 
 const PARALLEL_PASSES: usize = 16;
+/// For the Services of all tenants together. More would only overload the infra cluster.
+const PARALLEL_SERVICES: usize = 32;
 
 pub async fn run(context: Context, rules: Rules) {
     let catalog = Catalog::new(&context);
@@ -77,9 +78,9 @@ pub async fn run(context: Context, rules: Rules) {
         machine_changes: machine_changes.clone(),
         context: context.clone(),
         rules: Arc::new(rules),
-        service_progress: Progress::default(),
+        service_queues: Queues::new(PARALLEL_SERVICES),
     });
-    let tasks = Tasks::new(Queues::new(PARALLEL_PASSES, &Progress::default()), context.resync);
+    let tasks = Tasks::new(Queues::new(PARALLEL_PASSES), context.resync);
     let dispatch = async {
         while let Some(key) = changed.recv().await {
             tasks.wake(key, |key, wakeup| {

@@ -1,7 +1,5 @@
 //! An object whose Service is infralb's, and the dry run of a take-over.
 
-use std::time::Duration;
-
 use super::{
     decide,
     pass::{Outcome, Pass},
@@ -70,9 +68,8 @@ async fn publish(
     Ok(Outcome::Show {
         report: decide::with_blocked_hand_back(pass.subject(), pass.memory, report),
         seen: seen(Box::new(balancer)),
-        // Requeues behind other objects. The next Ensure, with the new placement, stores the
-        // published address on the Service.
-        next: next.within(is_new.then_some(Duration::ZERO)),
+        // The next Ensure, with the new placement, stores the published address on the Service.
+        next: if is_new { next.with_deferred_writes() } else { next },
     })
 }
 

@@ -6,21 +6,23 @@ use std::{
     time::Duration,
 };
 
-use futures::FutureExt;
+use futures::{FutureExt, future::OptionFuture};
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::{Error, while_leading};
-use crate::{
-    api::status::CallError,
-    backoff::Backoff,
-    k8s::Key,
-    limiter::{Limiter, Progress},
-    model::Reason,
-    telemetry::metrics::METRICS,
+use super::{
+    Error,
+    queues::{Queue, Queues},
+    while_leading,
 };
+use crate::{
+    api::status::CallError, backoff::Backoff, k8s::Key, model::Reason, telemetry::metrics::METRICS,
+};
+
+/// How long a deferred pass waits for a burst to end, before it queues like any other.
+const MAX_DEFERRAL: Duration = Duration::from_secs(10);
 
 /// When to requeue an object. A change always triggers a pass sooner.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,6 +31,8 @@ pub enum Next {
     #[default]
     OnChange,
     After(Duration),
+    /// Once the other objects have had their passes.
+    Deferred,
     /// After a growing delay, and no sooner than this.
     Retry(Duration),
     /// Never, unless the object comes back: its task ends.
@@ -41,6 +45,16 @@ impl Next {
         match (self, delay) {
             (Self::OnChange, Some(delay)) => Self::After(delay),
             (Self::After(due), Some(delay)) => Self::After(due.min(delay)),
+            (Self::Deferred, Some(delay)) if delay < MAX_DEFERRAL => Self::After(Duration::ZERO),
+            _ => self,
+        }
+    }
+
+    /// For a pass that has left writes to the next one, so that they delay no other object.
+    pub fn with_deferred_writes(self) -> Self {
+        match self {
+            Self::OnChange => Self::Deferred,
+            Self::After(delay) => Self::Deferred.within(Some(delay)),
             _ => self,
         }
     }
@@ -63,19 +77,6 @@ pub trait Worker: Send + 'static {
 
     /// Returns when something other than the object has changed.
     fn changed(&mut self) -> impl Future<Output = ()> + Send;
-}
-
-/// Limits concurrent passes. Retries have their own queue, so that failing objects cannot starve others.
-pub struct Queues {
-    fresh: Limiter,
-    retries: Limiter,
-}
-
-impl Queues {
-    pub fn new(at_once: usize, ended: &Progress) -> Arc<Self> {
-        let limiter = || Limiter::new(at_once, Duration::from_millis(500), 8, ended.clone());
-        Arc::new(Self { fresh: limiter(), retries: limiter() })
-    }
 }
 
 /// The running tasks. Dropping the last handle stops them.
@@ -130,12 +131,16 @@ async fn work<W: Worker>(tasks: Weak<Tasks>, key: Key, mut worker: Box<W>, wakeu
         return;
     };
     let mut backoff: Option<Backoff> = None;
+    let mut granted = None;
     loop {
-        let permit =
-            if backoff.is_some() { &queues.retries } else { &queues.fresh }.acquire().await;
-        // This pass sees whatever changed while it waited for its permit.
+        let turn = match granted.take() {
+            Some(turn) => turn,
+            None if backoff.is_some() => Box::pin(queues.turn(Queue::Retries)).await,
+            None => Box::pin(queues.turn(Queue::Fresh)).await,
+        };
+        // This pass sees whatever changed while it waited for its turn.
         wakeup.notified().now_or_never();
-        let next = Box::pin(permit.run(Box::pin(pass(&mut *worker, &key)))).await;
+        let next = Box::pin(turn.run(Box::pin(pass(&mut *worker, &key)))).await;
         let failures = backoff.take();
         let delay = match next {
             Next::Forget if tasks.upgrade().is_none_or(|tasks| tasks.retire(&key, &wakeup)) => {
@@ -144,9 +149,12 @@ async fn work<W: Worker>(tasks: Weak<Tasks>, key: Key, mut worker: Box<W>, wakeu
             Next::Forget => continue,
             Next::Retry(least) => backoff.insert(failures.unwrap_or_default()).next().max(least),
             Next::After(delay) => delay,
+            Next::Deferred => MAX_DEFERRAL,
             Next::OnChange => resync.mul_f64(0.75 + fastrand::f64() / 2.0),
         };
+        let deferred = (next == Next::Deferred).then(|| Box::pin(queues.turn(Queue::Deferred)));
         tokio::select! {
+            Some(turn) = OptionFuture::from(deferred) => granted = Some(turn),
             () = wakeup.notified() => {}
             () = worker.changed() => {}
             () = sleep(delay) => {}

@@ -30,7 +30,6 @@ use super::{
 use crate::{
     api::v1,
     k8s::{Api, Key, Kind, Meta, Signals, Source},
-    limiter::Progress,
     reconcile::{Context, Objects, Queues, Store, Tasks, changes, while_leading},
 };
 
@@ -122,7 +121,7 @@ impl TenantSession {
             return;
         }
         self.initializing = setup.map(|setup| {
-            let tasks = Tasks::new(Queues::new(1, &Progress::default()), setup.context.resync);
+            let tasks = Tasks::new(Queues::new(1), setup.context.resync);
             let requests = setup.requests.clone();
             tasks.wake(setup.cluster.key(), |_, wakeup| NodeWorker::new(self, setup, wakeup));
             (requests, tasks)
@@ -139,7 +138,7 @@ impl TenantSession {
         let store = Store::start(&self.api, Source::new(Kind::SERVICE, ""), observer);
         let admitted = start.existing.into_iter().map(|balancer| balancer.service_name);
         let serving = Arc::new(Serving {
-            tasks: Tasks::new(Queues::new(PARALLEL_PASSES, &start.progress), start.context.resync),
+            tasks: Tasks::new(start.queues.share(PARALLEL_PASSES), start.context.resync),
             admitted: Mutex::new(admitted.collect()),
             context: start.context,
             rules: start.rules,
@@ -198,7 +197,8 @@ pub struct Start {
     pub machines: Arc<Store<Machine>>,
     pub machine_changes: Signals,
     pub events: Arc<EventBudget>,
-    pub progress: Progress,
+    /// Those of all tenants' Services.
+    pub queues: Arc<Queues>,
 }
 
 impl Drop for TenantSession {

@@ -22,10 +22,10 @@ use crate::{
         tenants::FINALIZER,
     },
     k8s::{Failure, Key, Secrets, Signals, Subscription},
-    limiter::Progress,
     model::hash,
     reconcile::{
-        Clusters, Context, Error, Handle, Next, Objects, Store, Worker, Writer, record_event,
+        Clusters, Context, Error, Handle, Next, Objects, Queues, Store, Worker, Writer,
+        record_event,
     },
     report::{Event, ReportReason},
 };
@@ -41,8 +41,8 @@ pub struct Management {
     pub kubevirt_machines: Arc<Store<Machine>>,
     /// Keyed by the namespace and the Cluster's name.
     pub machine_changes: Signals,
-    /// For the limiters of all tenants' Services.
-    pub service_progress: Progress,
+    /// For the Services of all tenants.
+    pub service_queues: Arc<Queues>,
 }
 
 pub struct TenantWorker {

@@ -198,6 +198,7 @@ impl Presenter<'_> {
         let mut update = StatusUpdate::default();
         let mut conditions = service.status.conditions.clone();
         let changed = report.set(&mut conditions, CONDITION, service.meta.generation);
+        let becomes_ready = shown.is_empty() && ingress.is_some() && report.status == Status::True;
         if let Some(ingress) = ingress {
             update.patch = Some(
                 json!({"status": {"conditions": conditions, "loadBalancer": {"ingress": ingress}}}),
@@ -205,7 +206,11 @@ impl Presenter<'_> {
         } else if changed {
             update.patch = Some(json!({"status": {"conditions": conditions}}));
         }
-        if let Some(event) = self.memory.reporter.announce(report, !changed, self.facts.now) {
+        if becomes_ready && detail.is_none() {
+            self.memory.reporter.announce_later(self.facts.now);
+            update.next = update.next.with_deferred_writes();
+        } else if let Some(event) = self.memory.reporter.announce(report, !changed, self.facts.now)
+        {
             if let Some(detail) = detail {
                 self.memory.escalate(service, event.clone().with_message(detail));
             }

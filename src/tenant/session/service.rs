@@ -38,7 +38,8 @@ pub struct ServiceWorker {
     name: Option<String>,
     /// The API's `placement`. It keeps the address, in case the load balancer is deleted by accident.
     placement: String,
-    requeue_now: bool,
+    /// Whether the infra Service has yet to record the address in `placement`.
+    has_new_address: bool,
     /// Whether the last Ensure was refused for a quota.
     is_over_quota: bool,
     waiting_since: Option<Instant>,
@@ -118,7 +119,7 @@ impl ServiceWorker {
             _changes: changes,
             name: None,
             placement: String::new(),
-            requeue_now: false,
+            has_new_address: false,
             is_over_quota: false,
             waiting_since: None,
             memory: Memory::default(),
@@ -190,7 +191,7 @@ impl ServiceWorker {
                 reply => reply?,
             };
             // A further Ensure, with the new placement, stores the address on the infra Service.
-            self.requeue_now =
+            self.has_new_address =
                 self.placement != balancer.placement && balancer.published_address.is_some();
             self.placement = std::mem::take(&mut balancer.placement);
             let change = address_change(service, &reply, &balancer);
@@ -248,7 +249,11 @@ impl ServiceWorker {
         };
         let next = handle.finish(update).await?;
         self.memory = memory;
-        Ok(next.within(std::mem::take(&mut self.requeue_now).then_some(Duration::ZERO)))
+        Ok(if std::mem::take(&mut self.has_new_address) {
+            next.with_deferred_writes()
+        } else {
+            next
+        })
     }
 
     /// Resets the state if the Service was deleted without its finalizer, or recreated under the same name.

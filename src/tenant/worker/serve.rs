@@ -95,7 +95,7 @@ pub async fn keep_serving(
             machines: management.kubevirt_machines.clone(),
             machine_changes: management.machine_changes.clone(),
             events: worker.events.clone(),
-            progress: management.service_progress.clone(),
+            queues: management.service_queues.clone(),
         });
     }
     let Some(serving) = session.serving() else { return Ok(due) };
