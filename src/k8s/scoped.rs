@@ -131,6 +131,7 @@ impl<T: Record> Scoped<T> {
 
     /// Stops the caches that nobody has used since the last sweep and nobody waits on.
     pub fn sweep(&self) {
+        self.drop_narrow();
         self.slots.write().retain(|namespace, slot| {
             slot.used.swap(false, Relaxed) || self.signals.any_under(&Key::scope(namespace))
         });
@@ -152,13 +153,19 @@ impl<T: Record> Scoped<T> {
                 }
             }
         }
-        self.start_in(namespace).await
+        let cache = self.start_in(namespace).await?;
+        self.drop_narrow();
+        Ok(self.live(namespace).unwrap_or(cache))
     }
 
     /// Stops the namespaced caches that a cluster-wide one has replaced. Those that are still
     /// starting stay, since a caller waits for them.
     fn drop_narrow(&self) {
-        self.slots.write().retain(|namespace, slot| {
+        let mut slots = self.slots.write();
+        if !slots.get("").is_some_and(|wide| wide.cache.is_live()) {
+            return;
+        }
+        slots.retain(|namespace, slot| {
             let replaced = !namespace.is_empty() && slot.cache.is_live();
             if replaced {
                 self.signals.wake(&Key::scope(namespace));
