@@ -12,18 +12,20 @@ use std::{
     sync::Arc,
 };
 
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+
 use super::{
     diagnosis::describe::cannot_inspect,
     objects::{
         observed::{Pod, Slice},
-        service::Service,
+        service::{BEHIND_NAME, OWNER, PUBLISHED, Service},
     },
 };
 use crate::{
     k8s::Failure,
     model::{
-        BackendCount, Finding, FindingReason, MACHINE_NAMESPACE, Stage, VmBackends, has_all,
-        selector_text, text::some_of,
+        BackendCount, Finding, FindingReason, MACHINE_NAMESPACE, ServiceType, Stage, VmBackends,
+        has_all, selector_text, text::some_of,
     },
 };
 
@@ -54,6 +56,18 @@ pub fn network(vms: &VmBackends) -> String {
 /// As [`cannot_inspect`], for the backends.
 pub fn cannot_see(what: &str, resource: &str, failure: &Failure) -> Finding {
     Finding { stage: Stage::Backends, ..cannot_inspect(what, resource, failure) }
+}
+
+/// Whether `service` is new, and has yet to publish the address that its VMs wait for. Looking for them
+/// lists the pods of the whole infra cluster, which must not delay that address.
+pub fn are_yet_to_come(service: &Service, now: Timestamp) -> bool {
+    let has = |key| service.meta.annotation(key).is_some();
+    let is_new = |created| now.duration_since(created) < SignedDuration::from_mins(10);
+    service.spec.service_type == ServiceType::LoadBalancer
+        && has(OWNER)
+        && !has(PUBLISHED)
+        && !has(BEHIND_NAME)
+        && service.meta.creation_timestamp.is_some_and(is_new)
 }
 
 /// Whether `pod` is one that `service` would select in its own namespace, and is not known to be of

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use k8s_openapi::jiff::Timestamp;
+
 use super::slice_sync;
 use crate::{
     infra::{
@@ -28,6 +30,7 @@ pub async fn from_caches(
     let Some(slices) = count(service, slices, balancer) else { return };
     let mut pods = Vec::new();
     if balancer.backends.is_some_and(|count| count.total == 0)
+        && !backends::are_yet_to_come(service, Timestamp::now())
         && let Some(key) = cluster_key(&service.spec.selector)
     {
         pods = Box::pin(cached_pods(session, service, &key)).await;
