@@ -15,7 +15,7 @@ mod signals;
 mod tls;
 mod transport;
 
-pub use api::{Api, Mode, Written};
+pub use api::{Api, Mode, Refresh, Written};
 pub use cache::{Cache, Observer};
 pub use failure::Failure;
 pub use feed::Source;

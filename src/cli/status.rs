@@ -16,7 +16,8 @@ use crate::{
     api::client::Client,
     capi::orphans,
     controller,
-    server::local::Confinement,
+    k8s::Refresh,
+    server::local::{self, Confinement},
     survey::{
         coverage::Coverage,
         fleet::{Fleet, Manager},
@@ -52,7 +53,8 @@ pub async fn run(args: Status, invocation: &Invocation) -> anyhow::Result<Exit> 
     let secrets = || members.iter().flat_map(|member| member.secrets()).chain(further.clone());
     let client = if scope.is_local() {
         let shared: BTreeSet<_> = secrets().map(|secret| secret.namespace).collect();
-        connection.local_client(Confinement::None, Vec::from_iter(shared)).await?
+        let once = api.with_refresh(Refresh::Never);
+        Client::over(local::start(&once, Confinement::None, Vec::from_iter(shared))?)
     } else {
         Client::new(connection.remote.clone(), 1)?
     };

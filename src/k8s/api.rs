@@ -72,8 +72,16 @@ pub struct Written<T> {
     pub warnings: Vec<String>,
 }
 
+/// Whether the caches that an [`Api`] fills stay up to date.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Refresh {
+    ByWatch,
+    /// For a command that reads once. It saves a watch for each list.
+    Never,
+}
+
 #[derive(Clone)]
-pub struct Api(Arc<Client>);
+pub struct Api(Arc<Client>, Refresh);
 
 struct Client {
     transport: Transport,
@@ -100,14 +108,23 @@ impl Api {
             short_hash(url.to_string().bytes().chain(certificates).collect::<Vec<_>>());
         let authority_hash = config.root_cert.iter().flatten().next().map(short_hash);
         let permits = Semaphore::new(PARALLEL_REQUESTS);
-        Ok(Self(Arc::new(Client {
+        let client = Client {
             transport: Transport::new(config, connections)?,
             permits,
             answered: AtomicUsize::new(0),
             server,
             authority_hash: authority_hash.unwrap_or_else(|| endpoint_hash.clone()),
             endpoint_hash,
-        })))
+        };
+        Ok(Self(Arc::new(client), Refresh::ByWatch))
+    }
+
+    pub fn refresh(&self) -> Refresh {
+        self.1
+    }
+
+    pub fn with_refresh(&self, refresh: Refresh) -> Self {
+        Self(self.0.clone(), refresh)
     }
 
     /// Its host and port, for messages.

@@ -9,7 +9,7 @@ use tokio::{sync::watch, time::Instant};
 
 use self::items::Items;
 use super::{
-    Api, Failure, Key, Record, ResourceVersion, Source,
+    Api, Failure, Key, Record, Refresh, ResourceVersion, Source,
     feed::{Change, Decoded},
 };
 
@@ -154,7 +154,10 @@ impl<T: Record> Cache<T> {
         // Requests are boxed, so that a task does not keep room for them while it only watches.
         let listed = Box::pin(api.list_records::<T>(source)).await?;
         let mut version = listed.version;
-        let mut watch = Box::pin(api.watch(source, version)).await?;
+        let watch = match api.refresh() {
+            Refresh::ByWatch => Some(Box::pin(api.watch(source, version)).await?),
+            Refresh::Never => None,
+        };
         let changes = {
             let mut items = self.items.write();
             items.undecodable = listed.undecodable;
@@ -164,6 +167,7 @@ impl<T: Record> Cache<T> {
         for (old, new) in changes {
             observer.changed(old.as_deref(), new.as_deref());
         }
+        let Some(mut watch) = watch else { return std::future::pending().await };
         loop {
             let opened = Instant::now();
             while let Some(change) = watch.next::<T>().await? {

@@ -255,7 +255,7 @@ impl ClusterRegistry {
         {
             return Ok(access(cluster));
         }
-        let api = credentials.client().await?;
+        let api = credentials.client().await?.with_refresh(self.own.api.refresh());
         let mut clusters = self.clusters.write();
         clusters.retain(|_, cluster| cluster.strong_count() > 0);
         if let Some(cluster) = clusters.get(&credentials.fingerprint).and_then(Weak::upgrade) {
