@@ -2,25 +2,25 @@
 
 use std::sync::Arc;
 
-use futures::{StreamExt, future::OptionFuture};
-use tokio::{sync::Notify, time::sleep};
+use futures::StreamExt;
+use tokio::sync::Notify;
 use tonic::{Request, Response, Status};
 
 use super::{
-    auth::{Caller, Verb},
+    auth::Verb,
     call::{Call, Handlers},
-    stream::{Slot, Updates},
+    stream::{Reader, Slot, Updates},
 };
 use crate::{
     api::v1::{self, instance_service_server::InstanceService},
-    infra::{self, Session},
+    infra::{self, ClusterRegistry, Session},
     k8s::Subscription,
-    model::{Instances, Reason, Result, WatchInstances, hash},
+    model::{Instances, Result, WatchInstances, hash},
 };
 
 struct Stream {
-    handlers: Handlers,
-    caller: Arc<Caller>,
+    registry: Arc<ClusterRegistry>,
+    reader: Reader,
     request: WatchInstances,
     wakeup: Arc<Notify>,
     subscriptions: Vec<Subscription>,
@@ -43,8 +43,8 @@ impl InstanceService for Handlers {
         let wakeup = Arc::default();
         let (first, subscriptions) = infra::instances(&session, &request, &wakeup).await?;
         let stream = Box::new(Stream {
-            handlers: self.clone(),
-            caller: call.caller.clone(),
+            registry: self.registry.clone(),
+            reader: Reader::new(self, call.caller.clone()),
             request,
             wakeup,
             subscriptions,
@@ -62,12 +62,7 @@ impl InstanceService for Handlers {
 impl Stream {
     async fn next(&mut self) -> Result<Instances> {
         loop {
-            let Handlers { authenticator, stop, .. } = &self.handlers;
-            let is_woken = tokio::select! {
-                () = self.wakeup.notified() => true,
-                Some(()) = OptionFuture::from(authenticator.period().map(sleep)) => false,
-                () = stop.cancelled() => return Err(Reason::WatchEnded.error("the server is shutting down. Call again.")),
-            };
+            let is_woken = self.reader.wait(self.wakeup.notified()).await?;
             if let Some(instances) = Box::pin(self.update(is_woken)).await? {
                 return Ok(instances);
             }
@@ -76,15 +71,13 @@ impl Stream {
 
     /// Checks the caller again. Returns the instances if they may have changed, and have.
     async fn update(&mut self, may_have_changed: bool) -> Result<Option<Instances>> {
-        let Handlers { registry, authenticator, .. } = &self.handlers;
         let target = &self.request.target;
-        self.caller = authenticator.again(&self.caller).await?;
-        self.caller.require(Verb::Watch, &target.owner.namespace).await?;
+        self.reader.authorize(&target.owner.namespace).await?;
         if !may_have_changed {
             return Ok(None);
         }
         let owners = Some(target.owner.namespace.as_str());
-        let session = Session::open(registry, owners, target.secret.as_ref()).await?;
+        let session = Session::open(&self.registry, owners, target.secret.as_ref()).await?;
         let instances;
         (instances, self.subscriptions) =
             infra::instances(&session, &self.request, &self.wakeup).await?;

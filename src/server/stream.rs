@@ -15,7 +15,7 @@ use super::{
 use crate::{
     api::v1,
     infra::{Session, Watcher},
-    model::{LoadBalancer, Reason, Result, Watch, hash},
+    model::{Error, LoadBalancer, Reason, Result, Watch, hash},
     telemetry::metrics::METRICS,
 };
 
@@ -23,11 +23,41 @@ pub type Updates<T> = BoxStream<'static, Result<T, Status>>;
 
 pub struct States {
     watcher: Watcher,
+    reader: Reader,
+    /// A hash of the last message, and of its Service's version.
+    sent: Option<u64>,
+}
+
+/// The caller of a stream, whose permission can end while the stream is open.
+pub struct Reader {
     caller: Arc<Caller>,
     authenticator: Arc<Authenticator>,
     stop: CancellationToken,
-    /// A hash of the last message, and of its Service's version.
-    sent: Option<u64>,
+}
+
+pub fn shutting_down() -> Error {
+    Reason::WatchEnded.error("the server is shutting down. Call again.")
+}
+
+impl Reader {
+    pub fn new(handlers: &Handlers, caller: Arc<Caller>) -> Self {
+        Self { caller, authenticator: handlers.authenticator.clone(), stop: handlers.stop.clone() }
+    }
+
+    /// Returns true on `change`, and false when the caller is due to be authorized again.
+    pub async fn wait(&self, change: impl Future<Output = ()>) -> Result<bool> {
+        let recheck = self.authenticator.period().map(|period| Box::pin(sleep(period)));
+        tokio::select! {
+            () = change => Ok(true),
+            Some(()) = OptionFuture::from(recheck) => Ok(false),
+            () = self.stop.cancelled() => Err(shutting_down()),
+        }
+    }
+
+    pub async fn authorize(&mut self, namespace: &str) -> Result<()> {
+        self.caller = self.authenticator.again(&self.caller).await?;
+        self.caller.require(Verb::Watch, namespace).await
+    }
 }
 
 /// Counts one watched load balancer against its caller's budget.
@@ -73,22 +103,12 @@ impl States {
         request: Watch,
     ) -> Result<Self> {
         let watcher = Watcher::new(session, request)?;
-        Ok(Self {
-            watcher,
-            caller,
-            authenticator: handlers.authenticator.clone(),
-            stop: handlers.stop.clone(),
-            sent: None,
-        })
+        Ok(Self { watcher, reader: Reader::new(handlers, caller), sent: None })
     }
 
     pub async fn next(&mut self) -> Result<Box<LoadBalancer>> {
         loop {
-            tokio::select! {
-                () = self.watcher.changed() => {}
-                Some(()) = OptionFuture::from(self.authenticator.period().map(sleep)) => {}
-                () = self.stop.cancelled() => return Err(Reason::WatchEnded.error("the server is shutting down. Call again.")),
-            }
+            self.reader.wait(self.watcher.changed()).await?;
             if let Some(balancer) = Box::pin(self.update()).await? {
                 return Ok(balancer);
             }
@@ -97,11 +117,15 @@ impl States {
 
     /// The state, unless it is the one that was sent last.
     pub async fn update(&mut self) -> Result<Option<Box<LoadBalancer>>> {
-        self.caller = self.authenticator.again(&self.caller).await?;
-        self.caller.require(Verb::Watch, &self.watcher.target().owner.namespace).await?;
+        self.reader.authorize(&self.watcher.target().owner.namespace).await?;
         let mut balancer = Box::new(self.watcher.look().await?);
-        require_visible(&self.caller, self.watcher.session(), self.watcher.target(), &balancer)
-            .await?;
+        require_visible(
+            &self.reader.caller,
+            self.watcher.session(),
+            self.watcher.target(),
+            &balancer,
+        )
+        .await?;
         // The version also moves with repeated Events and with other objects, which is no change.
         let version = std::mem::take(&mut balancer.version);
         let next = hash(&(

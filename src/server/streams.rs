@@ -16,7 +16,7 @@ use tonic::{Request, Status, Streaming};
 use super::{
     auth::{Caller, Verb},
     call::{Admitted, Handlers},
-    stream::{Slot, States, Updates},
+    stream::{Slot, States, Updates, shutting_down},
 };
 use crate::{
     api::v1,
@@ -56,9 +56,7 @@ pub fn open(
         let _permit = permit;
         let stop = &stream.handlers.stop;
         let end = stop.run_until_cancelled(dispatch(&stream, request.into_inner())).await;
-        let end = end.unwrap_or_else(|| {
-            Reason::WatchEnded.error("the server is shutting down. Call again.").into()
-        });
+        let end = end.unwrap_or_else(|| shutting_down().into());
         stream.messages.send(Err(end)).await.ok();
     }));
     let messages = futures::stream::poll_fn(move |context| {
@@ -89,16 +87,16 @@ async fn dispatch(
         }
         for target in request.follow {
             let target = Arc::new(target);
-            let watch = v1::WatchEndpointRequest {
-                r#ref: Some((*target).clone()),
-                backends: request.backends,
-            };
-            match Watch::try_from(watch)
-                .and_then(|watch| Ok((watch, Slot::take(&stream.handlers, &stream.caller)?)))
+            match parse(&target, request.backends)
+                .and_then(|_| Slot::take(&stream.handlers, &stream.caller))
             {
-                Ok((watch, slot)) => {
-                    let task =
-                        tokio::spawn(follow(stream.clone(), target.clone(), Box::new(watch), slot));
+                Ok(slot) => {
+                    let task = tokio::spawn(follow(
+                        stream.clone(),
+                        target.clone(),
+                        request.backends,
+                        slot,
+                    ));
                     tasks.insert(target, AbortOnDropHandle::new(task));
                 }
                 Err(error) => stream.send(&target, Err(&error)).await,
@@ -107,17 +105,21 @@ async fn dispatch(
     }
 }
 
+fn parse(target: &v1::LoadBalancerRef, backends: bool) -> Result<Watch> {
+    v1::WatchEndpointRequest { r#ref: Some(target.clone()), backends }.try_into()
+}
+
 async fn follow(
     stream: Arc<Stream>,
     target: Arc<v1::LoadBalancerRef>,
-    watch: Box<Watch>,
+    backends: bool,
     _slot: Slot,
 ) {
     let mut backoff = Backoff::default();
     // The reason of the last message, if that was an error.
     let mut last_error = None;
     loop {
-        let error = match Box::pin(stream.start(&watch)).await {
+        let error = match Box::pin(stream.start(&target, backends)).await {
             Ok((mut states, mut state)) => {
                 (last_error, backoff) = (None, Backoff::default());
                 loop {
@@ -144,7 +146,12 @@ async fn follow(
 
 impl Stream {
     /// Authorizes the caller, and only then touches a Secret.
-    async fn start(&self, watch: &Watch) -> Result<(Box<States>, Box<LoadBalancer>)> {
+    async fn start(
+        &self,
+        target: &v1::LoadBalancerRef,
+        backends: bool,
+    ) -> Result<(Box<States>, Box<LoadBalancer>)> {
+        let watch = parse(target, backends)?;
         let Handlers { registry, authenticator, .. } = &self.handlers;
         let namespace = &watch.target.owner.namespace;
         let opening = self.opens.acquire().await;
@@ -153,7 +160,7 @@ impl Stream {
         let session =
             Session::open(registry, Some(namespace), watch.target.secret.as_ref()).await?;
         drop(opening);
-        let mut states = Box::new(States::new(&self.handlers, caller, &session, watch.clone())?);
+        let mut states = Box::new(States::new(&self.handlers, caller, &session, watch)?);
         let first = states.update().await?.expect("the first state differs from none");
         Ok((states, first))
     }
