@@ -206,10 +206,15 @@ impl Cluster {
 
     /// Patches infralb's annotations; null removes one. Fails with a conflict if `service` is stale.
     pub async fn annotate(&self, service: &Service, annotations: Value) -> Result<Arc<Service>> {
+        self.patch(service, json!({"metadata": {"annotations": annotations}}), Mode::Store).await
+    }
+
+    /// Fails with a conflict if `service` is stale. A dry run returns what the Service would be.
+    pub async fn patch(&self, service: &Service, patch: Value, mode: Mode) -> Result<Arc<Service>> {
         let path = Kind::SERVICE.one(&service.meta.namespace, &service.meta.name);
-        let patch = json!({"metadata": {"annotations": annotations}});
-        match self.api.patch(&path, &service.meta, patch, Mode::Store).await {
-            Ok(written) => Ok(self.remember(written.object)),
+        match self.api.patch(&path, &service.meta, patch, mode).await {
+            Ok(written) if mode == Mode::Store => Ok(self.remember(written.object)),
+            Ok(written) => Ok(Arc::new(written.object)),
             Err(failure) => {
                 Err(self.attempt("`patch`", "services", &service.place()).failed(&failure))
             }

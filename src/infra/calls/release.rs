@@ -2,12 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use serde_json::Value;
-
 use super::upkeep;
 use crate::{
     infra::{Session, address::sharing, objects::service::Service, rendering::ownership},
-    k8s::{Kind, Mode},
+    k8s::Mode,
     model::{Delete, Finding, FindingReason, Reason, Result},
 };
 
@@ -19,7 +17,7 @@ pub async fn release(
     request: &Delete,
     service: &Arc<Service>,
 ) -> Result<Option<(Finding, Duration)>> {
-    let place = service.place();
+    let (place, mode) = (service.place(), Mode::of(request.dry_run));
     let refuse = |why: &str| {
         Err(Reason::WouldDisrupt.error(format!("{place} was not given up, because {why}.")))
     };
@@ -30,7 +28,7 @@ pub async fn release(
         ));
     }
     if request.selector.is_empty() || !service.has_own_slices() {
-        write(session, request, service, ownership::release(service)).await?;
+        session.cluster.patch(service, ownership::release(service), mode).await?;
         return Ok(None);
     }
 
@@ -50,7 +48,7 @@ pub async fn release(
             );
         }
         let patch = ownership::select(&service, &request.selector);
-        service = write(session, request, &service, patch).await?;
+        service = session.cluster.patch(&service, patch, mode).await?;
     }
     if request.dry_run {
         return Ok(None);
@@ -63,19 +61,4 @@ pub async fn release(
         "If this lasts, check the infra cluster's kube-controller-manager.",
     );
     Ok(Some((finding, SLICES_REQUEUE)))
-}
-
-async fn write(
-    session: &Session,
-    request: &Delete,
-    service: &Arc<Service>,
-    patch: Value,
-) -> Result<Arc<Service>> {
-    let cluster = &session.cluster;
-    let place = service.place();
-    let path = Kind::SERVICE.one(&place.namespace, &place.service);
-    let written = cluster.api.patch(&path, &service.meta, patch, Mode::of(request.dry_run)).await;
-    let written = written
-        .map_err(|failure| cluster.attempt("`patch`", "services", &place).failed(&failure))?;
-    Ok(if request.dry_run { service.clone() } else { cluster.remember(written.object) })
 }
