@@ -9,7 +9,7 @@ mod last_run;
 #[cfg(test)]
 mod tests;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -47,7 +47,7 @@ pub struct Placement {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub existing: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub last_run: Option<Box<LastRun>>,
+    pub last_run: Option<Arc<LastRun>>,
 }
 
 /// The Go package stored an address's kind as its number in the API.
@@ -176,7 +176,7 @@ impl Placement {
     /// Saves `service` as the last run, if it has its address.
     pub fn remember(&mut self, service: &Service) {
         if let Some(last_run) = LastRun::of(service, self.published.as_ref()) {
-            self.last_run = Some(Box::new(last_run));
+            self.last_run = Some(Arc::new(last_run));
         }
     }
 
