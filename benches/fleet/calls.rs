@@ -48,20 +48,32 @@ pub async fn run() {
         times[1].push(timed(each(first..first + 200, &bare)).await);
     }
     row("200 of those, 16 at once", &times[0], &times[1]);
-    drop(server);
 
     rig::assign(&rig.infra.bare, &path("services", "lab", "ours-0"), "198.18.0.1").await;
+    let mut request = rig::ensure("ours-0");
+    testbed::until("the placement has the address, and stays the same", async || {
+        let sent = request.placement.get_or_insert_default().clone();
+        let reply = rpc.clone().ensure_load_balancer(request.clone()).await.expect("a reply");
+        let balancer = reply.into_inner().load_balancer.expect("a load balancer");
+        *request.placement.insert(balancer.placement) == sent
+            && balancer.published_address.is_some()
+    })
+    .await;
+    drop(server);
     for guarded in [false, true] {
-        warm(&rig, guarded).await;
+        warm(&rig, &request, guarded).await;
     }
 }
 
-async fn warm(rig: &Rig, guarded: bool) {
+async fn warm(rig: &Rig, request: &v1::EnsureLoadBalancerRequest, guarded: bool) {
     let server = rig.server(guarded).await;
-    let get = v1::GetEndpointRequest { r#ref: Some(rig::target("ours-0")), ..Default::default() };
+    let get = v1::GetEndpointRequest {
+        r#ref: request.r#ref.clone(),
+        placement: request.placement.clone(),
+        ..Default::default()
+    };
     let get = Caller::new(rig, &server, guarded, "GetEndpoint", &get).await;
-    let ensure =
-        Caller::new(rig, &server, guarded, "EnsureLoadBalancer", &rig::ensure("ours-0")).await;
+    let ensure = Caller::new(rig, &server, guarded, "EnsureLoadBalancer", request).await;
     let (get, ensure) = (async || get.call().await, async || ensure.call().await);
     // An administrator's GET is the API server's cheapest: no audit, no RBAC, no queue.
     let (admin, service) = (rig.infra.plane.kube(), path("services", "lab", "ours-0"));

@@ -30,24 +30,30 @@ enum Manager {
 struct Times {
     all_ready: Duration,
     late_address: Duration,
+    /// From the first Service, for objects that were there already.
+    from_first_service: Duration,
 }
 
 pub async fn run() {
     enter_network();
     let rivals =
         [(Manager::Capk, "as shipped"), (Manager::CapkWithoutRateLimit, "rate limit lifted")];
-    let mut rows = rivals.map(|_| [Rounds::default(), Rounds::default()]);
+    let mut rows = rivals.map(|_| <[Rounds; 3]>::default());
     while !rows[0][0].is_complete() {
         let ours = Box::pin(measure(Manager::Infralb)).await;
-        for ((manager, _), [all_ready, late_address]) in rivals.iter().zip(&mut rows) {
+        for ((manager, _), [all_ready, from_first_service, late_address]) in
+            rivals.iter().zip(&mut rows)
+        {
             let theirs = Box::pin(measure(*manager)).await;
             all_ready.push(theirs.all_ready, ours.all_ready);
+            from_first_service.push(theirs.from_first_service, ours.from_first_service);
             late_address.push(theirs.late_address, ours.late_address);
         }
     }
     println!("\n| Measure | CAPK | infralb | Ratio |\n| --- | --- | --- | --- |");
-    for ((_, how), [all_ready, late_address]) in rivals.iter().zip(rows) {
+    for ((_, how), [all_ready, from_first_service, late_address]) in rivals.iter().zip(rows) {
         println!("| {CLUSTERS} clusters until ready, CAPK {how} | {all_ready} |");
+        println!("| The same from the first Service, CAPK {how} | {from_first_service} |");
         println!("| A late address until ready, CAPK {how} | {late_address} |");
     }
 }
@@ -58,7 +64,7 @@ async fn measure(manager: Manager) -> Times {
         Manager::CapkWithoutRateLimit => &["--kube-api-qps=10000", "--kube-api-burst=10000"],
         Manager::Infralb | Manager::Capk => &[],
     };
-    let _cluster_api = ClusterApi::with_capk_flags(&management.plane, flags).await;
+    let mut cluster_api = ClusterApi::with_capk_flags(&management.plane, flags).await;
     let rig = Rig::on(management, infra).await;
     let mut daemons = Vec::new();
     if manager == Manager::Infralb {
@@ -94,5 +100,35 @@ async fn measure(manager: Manager) -> Times {
     let made = each(0..CLUSTERS, async |index| create(&format!("fleet-{index}")).await);
     let ready = watch.sees_objects(CLUSTERS, &[r#""name":"fleet-"#, READY]);
     let all_ready = timed(async { tokio::join!(made, ready) }).await;
-    Times { all_ready, late_address }
+
+    let controller = match daemons.last_mut() {
+        Some(controller) => &mut controller.process,
+        None => cluster_api.processes.last_mut().expect("CAPK"),
+    };
+    quiet(&rig).await;
+    controller.freeze();
+    each(0..CLUSTERS, async |index| create(&format!("waiting-{index}")).await).await;
+    quiet(&rig).await;
+    let mut services = Watch::open(&rig.infra.bare, &path("services", "lab", "")).await;
+    let mut watch = Watch::open(&rig.management.bare, &objects).await;
+    controller.thaw();
+    services.sees(&[r#""name":"waiting-"#]).await;
+    let from_first_service =
+        timed(watch.sees_objects(CLUSTERS, &[r#""name":"waiting-"#, READY])).await;
+    Times { all_ready, late_address, from_first_service }
+}
+
+/// Waits until no controller has written a Cluster or a KubevirtCluster for two seconds.
+async fn quiet(rig: &Rig) {
+    let lists = async || {
+        let list = async |plural| rig.management.bare.list(&path(plural, "lab", "")).await;
+        (list("clusters").await, list("kubevirtclusters").await)
+    };
+    loop {
+        let before = lists().await;
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        if lists().await == before {
+            return;
+        }
+    }
 }

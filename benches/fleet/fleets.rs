@@ -91,11 +91,7 @@ impl Fleet {
         let watches = watches.len();
 
         let restart = rig.requests_during(self.restart(&mut daemons)).await;
-        // The last release has no `status`.
-        let status = match rig::other_program() {
-            Some(_) => "NOT RUN | |".into(),
-            None => self.status(&rig).await.to_string(),
-        };
+        let status = self.status(&rig).await;
         println!(
             "| {} | {rounds} | {cpu:.1} s | {idle} | {now} ({peak}) | {descriptors} | {busy} / {quiet} | \
              {watches} | {streams:?} | {settled} | {} | {status} |",

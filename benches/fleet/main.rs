@@ -35,7 +35,7 @@ async fn main() {
 
     println!("| Measure | infralb | Baseline | Ratio |\n| --- | --- | --- | --- |");
     if wanted("calls") {
-        calls::run().await;
+        Box::pin(calls::run()).await;
     }
     if wanted("addresses") {
         addresses::run().await;

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, HashSet},
     fmt, fs,
+    sync::LazyLock,
     time::{Duration, Instant},
 };
 
@@ -11,7 +12,9 @@ use serde_json::json;
 use testbed::{Daemon, Kube, fixtures::text};
 
 /// The machine's speed drifts, so infralb and its baseline take turns this often.
-const ROUNDS: usize = 3;
+static ROUNDS: LazyLock<usize> = LazyLock::new(|| {
+    std::env::var("INFRALB_TEST_ROUNDS").map_or(3, |rounds| rounds.parse().expect("a number"))
+});
 /// How long a settled fleet is watched for requests.
 pub const QUIET: Duration = Duration::from_secs(30);
 
@@ -41,7 +44,7 @@ impl Rounds {
     }
 
     pub fn is_complete(&self) -> bool {
-        self.0.len() == ROUNDS
+        self.0.len() >= *ROUNDS
     }
 }
 

@@ -8,13 +8,9 @@ use testbed::{
     fixtures::{kubevirt_cluster, rule},
 };
 
-/// Another build to measure in place of this one, such as the last release.
-pub fn other_program() -> Option<String> {
-    std::env::var("INFRALB_TEST_PROGRAM").ok()
-}
-
+/// This build, or another to measure in its place, such as the last release.
 fn program() -> String {
-    other_program().unwrap_or_else(|| env!("CARGO_BIN_EXE_infralb").into())
+    std::env::var("INFRALB_TEST_PROGRAM").unwrap_or_else(|_| env!("CARGO_BIN_EXE_infralb").into())
 }
 
 pub struct Cluster {

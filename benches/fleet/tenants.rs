@@ -101,24 +101,29 @@ impl Size {
         );
     }
 
-    /// One round, since each takes two minutes.
     pub async fn run_web(self) {
-        let bare = Box::pin(Tenants::prepare(self)).await.bare_writes(self).await;
-        let tenants = Box::pin(Tenants::prepare(self)).await;
+        let mut rounds = Rounds::default();
+        let (tenants, daemons) = loop {
+            let bare = Box::pin(Tenants::prepare(self)).await.bare_writes(self).await;
+            let tenants = Box::pin(Tenants::prepare(self)).await;
+            let _stand_ins = ["HTTPRoute", "TLSRoute"]
+                .map(|kind| gateway::stand_in(tenants.rig.infra.bare.clone(), kind));
+            let (ours, daemons) = tenants.serve(self).await;
+            rounds.push(ours, bare);
+            if rounds.is_complete() || self.total() == 1 {
+                break (tenants, daemons);
+            }
+        };
         let infra = &tenants.rig.infra;
-        let _stand_ins =
-            ["HTTPRoute", "TLSRoute"].map(|kind| gateway::stand_in(infra.bare.clone(), kind));
-        let (ours, daemons) = tenants.serve(self).await;
         settle(&daemons).await;
         let with_infralb = open_watches(&infra.plane.kube()).await;
         drop(daemons);
         // The API server notices the closed connections a moment later.
         tokio::time::sleep(Duration::from_secs(2)).await;
         println!(
-            "| {} | {} | {ours:.1?} | {bare:.1?} | {:.2}× | {} | {} |",
+            "| {} | {} | {rounds} | {} | {} |",
             self.tenants,
             self.total(),
-            ours.div_duration_f64(bare),
             with_infralb - open_watches(&infra.plane.kube()).await,
             writes(infra.plane.requests("infralb"))
         );
