@@ -1,16 +1,14 @@
 //! Lists and watches, as Kubernetes puts them on the wire.
 
-use std::{collections::BTreeSet, io, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use futures::{StreamExt, TryStreamExt, stream::BoxStream};
+use bytes::BytesMut;
 use http_body_util::BodyExt;
+use hyper::body::Incoming;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 use tokio::time::{Instant, timeout_at};
-use tokio_util::{
-    codec::{FramedRead, LinesCodec},
-    io::StreamReader,
-};
+use tokio_util::codec::{Decoder, LinesCodec};
 
 use super::{
     Api, Failure, Key, Kind, Meta, Record, ResourceVersion, Stamp,
@@ -176,12 +174,10 @@ impl Api {
         ]);
         let (body, connection) =
             self.open(&url, if source.only_metadata { METADATA } else { JSON }).await?;
-        let bytes = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
-        let lines =
-            FramedRead::with_capacity(bytes, LinesCodec::new_with_max_length(MAX_REPLY), 256);
-        let lines = lines.map_err(|error| Failure::unreachable(&error)).boxed();
         Ok(Watch {
-            lines,
+            body,
+            unread: BytesMut::new(),
+            lines: LinesCodec::new_with_max_length(MAX_REPLY),
             deadline: Instant::now() + Duration::from_secs(WATCH_SECONDS + 30),
             _connection: connection,
         })
@@ -209,12 +205,32 @@ pub(super) enum Change<T> {
 }
 
 pub(super) struct Watch {
-    lines: BoxStream<'static, Result<String, Failure>>,
+    body: Incoming,
+    unread: BytesMut,
+    lines: LinesCodec,
     deadline: Instant,
     _connection: Arc<Http>,
 }
 
 impl Watch {
+    /// Keeps no buffer between lines, as `FramedRead` would, since thousands of watches are idle.
+    async fn line(&mut self) -> Result<Option<String>, Failure> {
+        let broken = |error| Failure::unreachable(&error);
+        loop {
+            if let Some(line) = self.lines.decode(&mut self.unread).map_err(broken)? {
+                return Ok(Some(line));
+            }
+            if self.unread.is_empty() {
+                self.unread = BytesMut::new();
+            }
+            let Some(frame) = self.body.frame().await else {
+                return self.lines.decode_eof(&mut self.unread).map_err(broken);
+            };
+            let frame = frame.map_err(|error| Failure::unreachable(&error))?;
+            self.unread.extend_from_slice(&frame.into_data().unwrap_or_default());
+        }
+    }
+
     /// `None` when the server has closed the watch normally.
     pub async fn next<T: Record>(&mut self) -> Result<Option<Change<T>>, Failure> {
         #[derive(Deserialize)]
@@ -223,9 +239,7 @@ impl Watch {
             object: &'a RawValue,
         }
         let overdue = |_| Failure::Unreachable("the watch outlasted its timeout".into());
-        let Some(line) =
-            timeout_at(self.deadline, self.lines.try_next()).await.map_err(overdue)??
-        else {
+        let Some(line) = timeout_at(self.deadline, self.line()).await.map_err(overdue)?? else {
             return Ok(None);
         };
         let Line { r#type, object } = decode(line.as_bytes())?;
