@@ -149,7 +149,7 @@ async fn delete_once(
         (others, None) => {
             if !request.keep_service {
                 let mode = Mode::of(request.dry_run);
-                let binding = placement.last_run.as_ref().and_then(|ran| ran.binding());
+                let binding = placement.last_run()?.and_then(|ran| ran.binding());
                 routing::delete_routes(&session.cluster, place, &target.owner, None, binding, mode)
                     .await?;
             }

@@ -83,7 +83,7 @@ fn read_placement(request: &Ensure, own: Option<&str>) -> Result<Placement> {
     let owner = &request.target.owner;
     let own = Placement::read(own.unwrap_or_default(), owner, request.endpoint_in_use.as_ref())?;
     match &request.owner_placement {
-        Some(owners) => Ok(own.under(&Placement::read(owners, owner, None)?, request)),
+        Some(owners) => own.under(&Placement::read(owners, owner, None)?, request),
         None => Ok(own),
     }
 }

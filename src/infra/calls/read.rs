@@ -131,7 +131,7 @@ async fn next_placement(
     if let Some(service) = located.owned().filter(|_| is_ours) {
         balancer.managed_elsewhere = false;
         next.infra = Some(session.infra_id(next.infra.as_ref()).await);
-        if next.published.is_some() || next.last_run.is_some() {
+        if next.has_run() {
             next.remember(service);
         }
     }

@@ -49,6 +49,8 @@ pub struct Service {
     pub other_writer: Option<Box<str>>,
     /// The hash of a request that this version is known to satisfy.
     pub satisfies: OnceLock<u64>,
+    /// A hash of what a placement has saved of this version.
+    pub saved_as: OnceLock<u64>,
     /// Whether labels and annotations were left out, so that a call has to read it again.
     pub is_abridged: bool,
 }
@@ -373,6 +375,7 @@ impl From<Wire> for Service {
             status_written: writes.filter_map(|manager| manager.time).max(),
             other_writer,
             satisfies: OnceLock::new(),
+            saved_as: OnceLock::new(),
             is_abridged: false,
             meta: metadata.meta,
             spec,

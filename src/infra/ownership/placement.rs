@@ -13,6 +13,7 @@ use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
 
 pub use self::last_run::LastRun;
 use super::management::Claim;
@@ -20,7 +21,7 @@ use crate::{
     infra::objects::service::Service,
     model::{
         Address, AddressKind, CreateToken, Endpoint, Ensure, Error, InfraId, IpFamily, Owner,
-        Place, Reason, Result, Target, name,
+        Place, Reason, Result, Target, hash, name,
         text::{quote, relay},
     },
 };
@@ -47,7 +48,17 @@ pub struct Placement {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub existing: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub last_run: Option<Arc<LastRun>>,
+    last_run: Option<LastRunJson>,
+}
+
+/// A [`LastRun`] that is decoded only when its Service is missing. Most calls just carry it along.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct LastRunJson(Arc<RawValue>);
+
+impl PartialEq for LastRunJson {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.get() == other.0.get()
+    }
 }
 
 /// The Go package stored an address's kind as its number in the API.
@@ -175,9 +186,26 @@ impl Placement {
 
     /// Saves `service` as the last run, if it has its address.
     pub fn remember(&mut self, service: &Service) {
-        if let Some(last_run) = LastRun::of(service, self.published.as_ref()) {
-            self.last_run = Some(Arc::new(last_run));
+        let summary = |saved: &Self| {
+            hash(&(&saved.published, saved.last_run.as_ref().map(|json| json.0.get())))
+        };
+        if service.saved_as.get() != Some(&summary(self))
+            && let Some(last_run) = LastRun::of(service, self.published.as_ref())
+        {
+            let json = to_raw_value(&last_run).expect("it has only string keys");
+            self.last_run = Some(LastRunJson(json.into()));
+            service.saved_as.get_or_init(|| summary(self));
         }
+    }
+
+    /// Whether its Service has had an address.
+    pub fn has_run(&self) -> bool {
+        self.published.is_some() || self.last_run.is_some()
+    }
+
+    pub fn last_run(&self) -> Result<Option<Box<LastRun>>> {
+        let decoded = self.last_run.as_ref().map(|json| serde_json::from_str(json.0.get()));
+        decoded.transpose().map_err(|error| damaged(&error))
     }
 
     /// For how much longer an Ensure with it could make a Service.
@@ -199,16 +227,17 @@ impl Placement {
 
     /// This placement's address and last run, combined with the owner-wide placement `owners`. One
     /// that was issued for another name than `request`'s passes on only its address.
-    pub fn under(mut self, owners: &Self, request: &Ensure) -> Self {
+    pub fn under(mut self, owners: &Self, request: &Ensure) -> Result<Self> {
         if !self.name.is_empty() && self.name != request.target.name {
-            let fits = self.last_run.take().is_some_and(|ran| ran.has_address_for(request));
+            let fits = self.last_run()?.is_some_and(|ran| ran.has_address_for(request));
+            self.last_run = None;
             self.published.take_if(|published| {
                 !fits
                     || published.kind != AddressKind::Ingress
                     || IpFamily::of(&published.endpoint.host).is_none()
             });
         }
-        Self { published: self.published, last_run: self.last_run, ..owners.for_owner() }
+        Ok(Self { published: self.published, last_run: self.last_run, ..owners.for_owner() })
     }
 
     pub fn service(&self) -> Option<Place> {

@@ -69,10 +69,10 @@ pub async fn prepare(
 
     let mut resolved = Ensure { target: located.target.clone(), ..request.clone() };
     let forfeited = choose_address(session, &mut resolved, &located, now).await;
-    let ran = || Some(located.placement.last_run.as_ref()?.service(&resolved, place));
     resolved.behind_name = match &located.found.service {
         Some(service) => address_policy::behind_name(&resolved, service),
-        None => ran().and_then(|ran| address_policy::behind_name(&resolved, &ran)),
+        None => (located.placement.last_run()?)
+            .and_then(|ran| address_policy::behind_name(&resolved, &ran.service(&resolved, place))),
     };
     resolved.marks = address_policy::marks(&resolved);
     resolved.marks.push((MANAGEMENT, Some(claim.stored())));

@@ -42,8 +42,8 @@ impl EnsureCall {
         self.require_caller()?;
         let place = &prepared.found.place;
         let Some(mut service) = prepared.found.service.clone() else {
-            return match &prepared.placement.last_run {
-                Some(last_run) => Box::pin(self.remake(place, last_run)).await,
+            return match prepared.placement.last_run()? {
+                Some(last_run) => Box::pin(self.remake(place, &last_run)).await,
                 None => self.make(place).await,
             };
         };

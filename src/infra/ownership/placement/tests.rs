@@ -89,6 +89,19 @@ fn a_damaged_one_is_refused() {
 }
 
 #[test]
+fn a_stale_or_damaged_last_run_is_replaced_from_the_service() {
+    let service = json!({"metadata": {}, "spec": {"type": "ClusterIP", "ports": [{"port": 443}]}});
+    let service: Service = serde_json::from_value(service).unwrap();
+    let damaged = read(r#"{"lastRun":{"spec":7}}"#);
+    assert_eq!(damaged.last_run().unwrap_err().violations[0].field, "placement");
+    for mut placement in [read(""), read(r#"{"lastRun":{}}"#), damaged] {
+        placement.remember(&service);
+        let saved = read(&placement.write()).last_run().unwrap().unwrap();
+        assert_eq!(Some(*saved), LastRun::of(&service, None));
+    }
+}
+
+#[test]
 fn a_forged_last_run_sets_no_key_of_infralbs() {
     let keys =
         json!({"infralb.io/last-edit": "x", "Infralb.io/owner": "y", "lb.example.net/a": "b"});
