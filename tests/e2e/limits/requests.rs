@@ -60,6 +60,34 @@ async fn a_change_costs_one_write() {
 }
 
 #[tokio::test]
+async fn no_pod_is_listed_before_the_address() {
+    let files = Scratch::default();
+    let (lab, _) = audited("podless", &files).await;
+    let lists_pods = async || {
+        let call = lab.try_ensure("lb", |request| {
+            request.backends = true;
+            spec(request).selector =
+                [("cluster.x-k8s.io/cluster-name".into(), lab.ns.into())].into();
+        });
+        call.await.unwrap();
+        INFRA.requests(lab.ns).contains(&"list pods".into())
+    };
+    assert!(!lists_pods().await);
+    lab.infra.assign(&lab.service("lb"), json!([{"ip": "192.0.2.250"}])).await;
+    until("the VMs are looked for", lists_pods).await;
+}
+
+#[tokio::test]
+async fn status_opens_no_watch() {
+    let files = Scratch::default();
+    let (lab, config) = audited("unwatched", &files).await;
+    lab.management.owned(kubevirt_cluster(lab.ns, "prod"), KUBEADM).await;
+    let status = run(lab.cli(&format!("status --local --kubeconfig {config}")));
+    let requests = during(lab.ns, status).await.join(", ");
+    assert!(requests.contains("list services") && !requests.contains("watch"), "{requests}");
+}
+
+#[tokio::test]
 async fn a_restart_costs_no_write() {
     let files = Scratch::default();
     let (mut lab, config) = audited("restart", &files).await;
