@@ -80,7 +80,7 @@ async fn no_pod_is_listed_before_the_address() {
 #[tokio::test]
 async fn status_opens_no_watch() {
     let files = Scratch::default();
-    let (lab, config) = audited("unwatched", &files).await;
+    let (lab, config) = audited("status-once", &files).await;
     lab.management.owned(kubevirt_cluster(lab.ns, "prod"), KUBEADM).await;
     let status = run(lab.cli(&format!("status --local --kubeconfig {config}")));
     let requests = during(lab.ns, status).await.join(", ");
