@@ -111,7 +111,8 @@ impl Fleet {
             lists.push((&rig.management.bare, "secrets"));
         }
         let mut rounds = Rounds::default();
-        while !rounds.is_complete() {
+        // These are short, so even a run of one round has three.
+        for _ in 0..3 {
             let bare = timed(async {
                 for (kube, plural) in &lists {
                     kube.list(&path(plural, "", "")).await;
