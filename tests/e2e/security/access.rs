@@ -148,8 +148,14 @@ async fn a_controller_reloads_its_credentials() {
     lab.management.delete(&old).await;
     until("the old token is of no use", async || run(cli_as(&lab, "stale", "list")).await.0 == 1)
         .await;
-    lab.barrier("second").await;
-    lab.server.process.says("rotating:new").await;
+    // The server remembers each verb's review by itself, so the old token may create a little longer.
+    let mut count = 0;
+    until("a Service is made with the new token", async || {
+        count += 1;
+        lab.barrier(&format!("second-{count}")).await;
+        lab.server.process.log().contains("rotating:new")
+    })
+    .await;
 
     Authority::default().serve_from(&lab.files);
     allows(&lab, "new", "list").await;
