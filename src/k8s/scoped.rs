@@ -143,17 +143,11 @@ impl<T: Record> Scoped<T> {
             slots.contains_key("")
                 || (slots.len() >= MAX_NAMESPACE_WATCHES && !slots.contains_key(namespace))
         };
-        if namespace.is_empty() || (self.reach == Reach::Widest && many()) {
-            match self.start_in("").await {
-                Err(failure) if failure.is_forbidden() && !namespace.is_empty() => {}
-                Err(failure) => return Err(failure),
-                Ok(cache) => {
-                    self.drop_narrow();
-                    return Ok(cache);
-                }
-            }
-        }
-        let cache = self.start_in(namespace).await?;
+        let cache = if !namespace.is_empty() && self.reach == Reach::Widest && many() {
+            cluster_wide_or(namespace, |scope| self.start_in(scope)).await?
+        } else {
+            self.start_in(namespace).await?
+        };
         self.drop_narrow();
         Ok(self.live(namespace).unwrap_or(cache))
     }
