@@ -31,7 +31,7 @@ use crate::{
         options::{TENANT_SERVICES, is_on, tenant_gateway},
         tenants,
     },
-    k8s::Secrets,
+    k8s::{Refresh, Secrets},
     model::flag,
     server::local::Confinement,
     survey::{
@@ -79,15 +79,15 @@ pub async fn run(args: Check, invocation: &Invocation) -> anyhow::Result<Exit> {
     let is_local = scope.is_local() || policy.is_some() || !shared_secret_namespace.is_empty();
     let client = if is_local {
         let confinement = Confinement::AsInstalled(policy.as_deref());
-        connection.local_client(confinement, shared_secret_namespace).await?
+        connection.local_client(confinement, shared_secret_namespace, Refresh::ByWatch).await?
     } else {
         Client::new(connection.remote.clone(), 1)?
     };
     let namespace = scope.namespace().await?;
     let progress = Spinner::start("Listing the clusters")?;
-    let fleet = Fleet::read(connection.management().await?, &namespace).await?;
-    let members = fleet.members();
     let api = connection.management().await?;
+    let fleet = Fleet::read(api, &namespace).await?;
+    let members = fleet.members();
     let machines =
         fleet::machines(api, &namespace).await.context("cannot list the KubevirtMachines")?;
     let tenants = Tenants { secrets: Secrets::new(api), machines, rules };

@@ -8,7 +8,7 @@ use tokio::sync::OnceCell;
 use super::{kubeconfig, output::Format};
 use crate::{
     api::{Remote, client::Client, v1},
-    k8s::Api,
+    k8s::{Api, Refresh},
     model::{flag, text::plain},
     server::local::{self, Confinement},
 };
@@ -92,15 +92,17 @@ impl ConnectionArgs {
             return Client::new(self.remote.clone(), 1);
         }
         let shared = Vec::from_iter(secret.map(|secret| secret.namespace.clone()));
-        self.local_client(Confinement::None, shared).await
+        self.local_client(Confinement::None, shared, Refresh::ByWatch).await
     }
 
     pub async fn local_client(
         &self,
         confinement: Confinement<'_>,
         shared_namespaces: Vec<String>,
+        refresh: Refresh,
     ) -> anyhow::Result<Client> {
-        Ok(Client::over(local::start(self.management().await?, confinement, shared_namespaces)?))
+        let api = self.management().await?.with_refresh(refresh);
+        Ok(Client::over(local::start(&api, confinement, shared_namespaces)?))
     }
 }
 

@@ -17,7 +17,7 @@ use crate::{
     capi::orphans,
     controller,
     k8s::Refresh,
-    server::local::{self, Confinement},
+    server::local::Confinement,
     survey::{
         coverage::Coverage,
         fleet::{Fleet, Manager},
@@ -53,8 +53,7 @@ pub async fn run(args: Status, invocation: &Invocation) -> anyhow::Result<Exit> 
     let secrets = || members.iter().flat_map(|member| member.secrets()).chain(further.clone());
     let client = if scope.is_local() {
         let shared: BTreeSet<_> = secrets().map(|secret| secret.namespace).collect();
-        let once = api.with_refresh(Refresh::Never);
-        Client::over(local::start(&once, Confinement::None, Vec::from_iter(shared))?)
+        connection.local_client(Confinement::None, Vec::from_iter(shared), Refresh::Never).await?
     } else {
         Client::new(connection.remote.clone(), 1)?
     };
