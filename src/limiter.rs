@@ -15,8 +15,8 @@ use tokio::{
     time::timeout,
 };
 
-/// Counts the work that finished while holding its permit. Limiters for the same servers share one
-/// counter, so that each can tell a busy server from stuck work.
+/// Counts the work that finished while holding its permit, or got its answer later. Limiters for the
+/// same servers share one counter, so that each can tell a busy server from stuck work.
 pub type Progress = Arc<AtomicUsize>;
 
 pub struct Limiter {
@@ -44,7 +44,9 @@ impl Limiter {
 }
 
 impl Permit<'_> {
-    pub async fn run<T>(self, work: impl Future<Output = T>) -> T {
+    /// `is_answer` tells a result that a busy server gave late from one that a timeout gave. Without
+    /// it, all work on a busy server would come to look stuck, and ever more would be let in.
+    pub async fn run<T>(self, work: impl Future<Output = T>, is_answer: fn(&T) -> bool) -> T {
         let Limiter { tick, max_ticks, ended, .. } = self.limiter;
         let mut work = pin!(work);
         for _ in 0..*max_ticks {
@@ -58,7 +60,9 @@ impl Permit<'_> {
             }
         }
         drop(self);
-        work.await
+        let result = work.await;
+        ended.fetch_add(is_answer(&result).into(), Relaxed);
+        result
     }
 }
 
@@ -70,16 +74,27 @@ mod tests {
 
     const TICK: Duration = Duration::from_millis(20);
 
+    #[derive(Clone, Copy, PartialEq)]
+    enum Others {
+        Idle,
+        EndInTime,
+        AnswerLate,
+        TimeOut,
+    }
+
     /// For how many ticks work that never ends keeps its permit.
-    async fn kept(others_end: bool) -> u8 {
+    async fn kept(others: Others) -> u8 {
         let progress = Progress::default();
-        let [limiter, neighbour] = [(); 2].map(|()| Limiter::new(1, TICK, 8, progress.clone()));
+        let limiter = Limiter::new(1, TICK, 8, progress.clone());
+        // With no tick, all its work ends late.
+        let neighbour = Limiter::new(1, TICK, (others == Others::EndInTime).into(), progress);
         let mut ticks = 0;
-        let mut stuck = pin!(limiter.acquire().await.run(std::future::pending::<()>()));
+        let mut stuck = pin!(limiter.acquire().await.run(std::future::pending(), |()| true));
         stuck.as_mut().now_or_never();
         while limiter.permits.available_permits() == 0 {
-            if others_end {
-                neighbour.acquire().await.run(async {}).await;
+            if others != Others::Idle {
+                let is_answer = |others: &Others| *others == Others::AnswerLate;
+                neighbour.acquire().await.run(async { others }, is_answer).await;
             }
             tokio::time::sleep(TICK + Duration::from_millis(2)).await;
             stuck.as_mut().now_or_never();
@@ -89,7 +104,9 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn slow_work_keeps_its_permit_only_while_other_work_ends() {
-        assert_eq!((kept(false).await, kept(true).await), (1, 8));
+    async fn slow_work_keeps_its_permit_only_while_other_work_is_answered() {
+        use Others::*;
+        let kept = futures::future::join_all([Idle, EndInTime, AnswerLate, TimeOut].map(kept));
+        assert_eq!(kept.await, [1, 8, 8, 1]);
     }
 }

@@ -278,7 +278,7 @@ impl Api {
             if started.elapsed() > MAX_QUEUED && self.0.answered.load(Relaxed) != answered {
                 return Err(Failure::Backlog(MAX_QUEUED));
             }
-            let result = shared.run(work).await;
+            let result = shared.run(work, Result::is_ok).await;
             self.0.answered.fetch_add(1, Relaxed);
             result
         };

@@ -71,13 +71,14 @@ impl Queues {
 }
 
 impl Turn<'_> {
-    pub async fn run<T>(self, pass: impl Future<Output = T>) -> T {
+    /// See [`Permit::run`].
+    pub async fn run<T>(self, pass: impl Future<Output = T>, is_answer: fn(&T) -> bool) -> T {
         let Self { own, parents, busy_at } = self;
         let mark = || busy_at.map(|busy_at| *busy_at.lock() = Instant::now());
         mark();
         let result = match parents {
-            Some(parents) => own.run(parents.run(pass)).await,
-            None => own.run(pass).await,
+            Some(parents) => own.run(parents.run(pass, is_answer), is_answer).await,
+            None => own.run(pass, is_answer).await,
         };
         mark();
         result
@@ -108,7 +109,7 @@ mod tests {
         let [busy, other] = [(); 2].map(|()| all.share(2));
         let mut deferred = pin!(other.turn(Queue::Deferred));
         deferred.as_mut().now_or_never();
-        let last_pass = busy.turn(Queue::Fresh).await.run(async { Instant::now() }).await;
+        let last_pass = busy.turn(Queue::Fresh).await.run(async { Instant::now() }, |_| true).await;
         deferred.await;
         assert!(last_pass.elapsed() >= LULL);
     }

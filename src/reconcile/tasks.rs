@@ -66,6 +66,11 @@ impl Next {
         }
         Self::Retry(error.retry_after.filter(|_| error.is(Reason::Overloaded)).unwrap_or_default())
     }
+
+    /// Whether the servers answered the pass, if only to ask for a pause.
+    fn was_answered(&self) -> bool {
+        *self != Self::Retry(Duration::ZERO)
+    }
 }
 
 /// Reconciles one object.
@@ -140,7 +145,7 @@ async fn work<W: Worker>(tasks: Weak<Tasks>, key: Key, mut worker: Box<W>, wakeu
         };
         // This pass sees whatever changed while it waited for its turn.
         wakeup.notified().now_or_never();
-        let next = Box::pin(turn.run(Box::pin(pass(&mut *worker, &key)))).await;
+        let next = Box::pin(turn.run(Box::pin(pass(&mut *worker, &key)), Next::was_answered)).await;
         let failures = backoff.take();
         let delay = match next {
             Next::Forget if tasks.upgrade().is_none_or(|tasks| tasks.retire(&key, &wakeup)) => {
