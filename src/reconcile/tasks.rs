@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// How long a deferred pass waits for a burst to end, before it queues like any other.
-const MAX_DEFERRAL: Duration = Duration::from_secs(10);
+const MAX_DEFERRAL: Duration = Duration::from_mins(1);
 
 /// When to requeue an object. A change always triggers a pass sooner.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
