@@ -161,8 +161,9 @@ impl Stream {
             Session::open(registry, Some(namespace), watch.target.secret.as_ref()).await?;
         drop(opening);
         let mut states = Box::new(States::new(&self.handlers, caller, &session, watch)?);
-        let first = states.update().await?.expect("the first state differs from none");
-        Ok((states, first))
+        let permit = session.cluster.api_server.first_reads.acquire().await;
+        let first = permit.run(Box::pin(states.update()), Result::is_ok).await?;
+        Ok((states, first.expect("the first state differs from none")))
     }
 
     async fn send(&self, target: &v1::LoadBalancerRef, state: Result<Box<LoadBalancer>, &Error>) {

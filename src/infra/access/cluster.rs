@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     sync::{Arc, OnceLock, Weak},
+    time::Duration,
 };
 
 use k8s_openapi::jiff::Timestamp;
@@ -23,14 +24,28 @@ use crate::{
         },
     },
     k8s::{Api, Failure, Key, Kind, Mode, Reach, Record, Scoped, Signals, Source},
+    limiter::Limiter,
     model::{
         Address, InfraId, LoadBalancer, Place, Reason, Result, State, Version, name::short_hash,
     },
     telemetry::metrics::METRICS,
 };
 
-/// The hash of the UID of the Service `default/kubernetes`, where the credentials may list it.
-pub type ClusterUid = OnceCell<Option<String>>;
+/// What all credentials for one API server share.
+pub struct ApiServer {
+    /// The hash of the UID of the Service `default/kubernetes`, where the credentials may list it.
+    cluster_uid: OnceCell<Option<String>>,
+    /// For the first read of each load balancer in a stream, which starts its caches. After a
+    /// restart, a controller asks for all of them at once.
+    pub first_reads: Limiter,
+}
+
+impl Default for ApiServer {
+    fn default() -> Self {
+        let first_reads = Limiter::new(32, Duration::from_millis(500), 8, Arc::default());
+        Self { cluster_uid: OnceCell::new(), first_reads }
+    }
+}
 
 /// How fresh a read must be.
 #[derive(Clone, Copy)]
@@ -51,6 +66,7 @@ pub struct Found {
 
 pub struct Cluster {
     pub api: Api,
+    pub api_server: Arc<ApiServer>,
     /// Keyed by Service.
     pub signals: Signals,
     /// Keyed by Service too, but woken by VMIs and EndpointSlices, which only some streams show.
@@ -69,7 +85,6 @@ pub struct Cluster {
     pub contests: Mutex<Contests>,
     pub counts: Mutex<Counts>,
     gateways: OnceLock<Box<gateway::Caches>>,
-    cluster_uid: Arc<ClusterUid>,
     writers: Mutex<HashMap<Key, Weak<tokio::sync::Mutex<()>>>>,
 }
 
@@ -78,7 +93,7 @@ pub fn key(place: &Place) -> Key {
 }
 
 impl Cluster {
-    pub fn new(api: Api, cluster_uid: Arc<ClusterUid>, max_calls: usize) -> Self {
+    pub fn new(api: Api, api_server: Arc<ApiServer>, max_calls: usize) -> Self {
         let signals = Signals::default();
         let backends = Signals::default();
         let pod_signals = Signals::default();
@@ -143,7 +158,7 @@ impl Cluster {
             contests: Mutex::default(),
             counts: Mutex::default(),
             gateways: OnceLock::new(),
-            cluster_uid,
+            api_server,
             writers: Mutex::default(),
         }
     }
@@ -301,8 +316,11 @@ impl Cluster {
         if let Some(known) = known.filter(|known| known.has(endpoint)) {
             return Ok(known.clone());
         }
-        let cluster_uid =
-            self.cluster_uid.get_or_try_init(|| Box::pin(self.read_cluster_uid())).await?;
+        let cluster_uid = self
+            .api_server
+            .cluster_uid
+            .get_or_try_init(|| Box::pin(self.read_cluster_uid()))
+            .await?;
         Ok(InfraId(match cluster_uid {
             Some(cluster_uid) => [endpoint, cluster_uid].join(".").into(),
             None => endpoint.into(),

@@ -13,7 +13,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::OnceCell;
 
 use super::{
-    cluster::{Cluster, ClusterUid},
+    cluster::{ApiServer, Cluster},
     failure::Attempt,
 };
 use crate::{
@@ -56,8 +56,8 @@ pub struct ClusterRegistry {
     by_secret: RwLock<HashMap<Key, CachedSecret>>,
     /// Secrets with the same credentials share a client and its watches.
     clusters: RwLock<HashMap<Fingerprint, Weak<Cluster>>>,
-    /// By [`Api::endpoint_hash`], so that many tokens for one cluster cost one read.
-    cluster_uids: Mutex<HashMap<String, Arc<ClusterUid>>>,
+    /// By [`Api::endpoint_hash`].
+    api_servers: Mutex<HashMap<String, Arc<ApiServer>>>,
     /// The load balancers that have an upkeep task.
     pub followed: Mutex<HashMap<Target, Following>>,
 }
@@ -95,7 +95,7 @@ impl ClusterRegistry {
             identity: OnceCell::new(),
             by_secret: RwLock::default(),
             clusters: RwLock::default(),
-            cluster_uids: Mutex::default(),
+            api_servers: Mutex::default(),
             followed: Mutex::default(),
         })
     }
@@ -267,9 +267,9 @@ impl ClusterRegistry {
                 clusters.len()
             )));
         }
-        let cluster_uid =
-            self.cluster_uids.lock().entry(api.endpoint_hash().into()).or_default().clone();
-        let cluster = Arc::new(Cluster::new(api, cluster_uid, self.settings.max_calls_per_cluster));
+        let api_server =
+            self.api_servers.lock().entry(api.endpoint_hash().into()).or_default().clone();
+        let cluster = Arc::new(Cluster::new(api, api_server, self.settings.max_calls_per_cluster));
         clusters.insert(credentials.fingerprint, Arc::downgrade(&cluster));
         Ok(access(cluster))
     }
@@ -280,7 +280,7 @@ impl ClusterRegistry {
             .write()
             .retain(|key, entry| entry.used.swap(false, Relaxed) || self.secrets.is_awaited(key));
         self.secrets.sweep();
-        self.cluster_uids.lock().retain(|_, cluster_uid| Arc::strong_count(cluster_uid) > 1);
+        self.api_servers.lock().retain(|_, api_server| Arc::strong_count(api_server) > 1);
         for cluster in self.all() {
             cluster.sweep();
         }
