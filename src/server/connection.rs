@@ -14,7 +14,7 @@ use std::{
 
 use futures::Stream;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
+    io::{AsyncRead, AsyncWrite, BufWriter, ReadBuf},
     net::{TcpListener, TcpStream},
     sync::oneshot,
     time::{Timeout, sleep, timeout},
@@ -39,7 +39,9 @@ impl Claim {
 }
 
 pub struct Connection {
-    tcp: TcpStream,
+    tcp: BufWriter<TcpStream>,
+    /// Whether a write has come since the last flush.
+    is_writing: bool,
     claim: Claim,
     /// Set until the first authenticated call. Dropping the sender ends it early, to evict the connection.
     deadline: Option<Pin<Box<Timeout<oneshot::Receiver<()>>>>>,
@@ -72,7 +74,13 @@ pub fn incoming(listener: TcpListener) -> impl Stream<Item = io::Result<Connecti
         let (sender, receiver) = oneshot::channel();
         unclaimed.push_back(sender);
         let deadline = Some(Box::pin(timeout(FIRST_CALL, receiver)));
-        let connection = Connection { tcp, claim: Claim::default(), deadline, is_closed: false };
+        let connection = Connection {
+            tcp: BufWriter::with_capacity(16 << 10, tcp),
+            is_writing: false,
+            claim: Claim::default(),
+            deadline,
+            is_closed: false,
+        };
         Some((Ok(connection), (listener, unclaimed)))
     })
 }
@@ -86,7 +94,10 @@ async fn accept(listener: &TcpListener) -> io::Result<TcpStream> {
 
 impl Connection {
     /// The socket, or an error once the deadline for the first call has passed.
-    fn open(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut TcpStream>> {
+    fn open(
+        &mut self,
+        context: &mut Context<'_>,
+    ) -> io::Result<Pin<&mut (dyn AsyncWrite + Unpin)>> {
         if let Some(deadline) = &mut self.deadline {
             if self.claim.0.get().is_some() {
                 self.deadline = None;
@@ -98,7 +109,8 @@ impl Connection {
         if self.is_closed {
             return Err(io::Error::new(io::ErrorKind::TimedOut, "no authenticated call came"));
         }
-        Ok(Pin::new(&mut self.tcp))
+        // A failed TLS handshake writes its alert without a flush, so buffering starts later.
+        Ok(Pin::new(if self.deadline.is_some() { self.tcp.get_mut() } else { &mut self.tcp }))
     }
 }
 
@@ -116,17 +128,18 @@ impl AsyncRead for Connection {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.open(context)?.poll_read(context, buffer)
+        self.open(context)?;
+        Pin::new(&mut self.tcp).poll_read(context, buffer)
     }
 }
 
 impl AsyncWrite for Connection {
     fn poll_write(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.open(context)?.poll_write(context, bytes)
+        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
     }
 
     fn poll_write_vectored(
@@ -134,6 +147,7 @@ impl AsyncWrite for Connection {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        self.is_writing = true;
         self.open(context)?.poll_write_vectored(context, slices)
     }
 
@@ -141,7 +155,13 @@ impl AsyncWrite for Connection {
         self.tcp.is_write_vectored()
     }
 
+    /// `h2` flushes after each reply of over 256 bytes. Yielding first lets it add the other replies
+    /// that are ready, so that they share one system call.
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if std::mem::take(&mut self.is_writing) && !self.tcp.buffer().is_empty() {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         Pin::new(&mut self.tcp).poll_flush(context)
     }
 
