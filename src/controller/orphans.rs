@@ -1,7 +1,7 @@
 //! Counts the load balancers whose owner is gone.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{HashMap, HashSet},
     time::Duration,
 };
 
@@ -21,8 +21,19 @@ const PERIOD: Duration = Duration::from_mins(1);
 
 type Stores<'a> = [(&'static Adapter, &'a Store<InfraCluster>)];
 
-/// The infra namespaces that objects use, by their own namespace and their Secret.
-type Places = HashMap<(String, Option<v1::SecretRef>), BTreeSet<String>>;
+/// The objects' own namespace, and their Secret.
+type Users = (String, Option<v1::SecretRef>);
+
+/// The infra namespace that objects use, which is empty if they use several. A cluster-wide List
+/// would make the server cache the whole cluster, so that is asked for only then.
+type Places = HashMap<Users, String>;
+
+fn add(places: &mut Places, users: Users, namespace: &str) {
+    let known = places.entry(users).or_insert_with(|| namespace.into());
+    if known != namespace {
+        known.clear();
+    }
+}
 
 /// The owner and Service of each load balancer whose owner is in no store.
 type Suspects = HashSet<(v1::Owner, Key)>;
@@ -34,7 +45,7 @@ pub struct Used(Mutex<Places>);
 impl Used {
     pub fn add(&self, owners: &str, secret: Option<v1::SecretRef>, namespace: &str) {
         if !namespace.is_empty() {
-            self.0.lock().entry((owners.into(), secret)).or_default().insert(namespace.into());
+            add(&mut self.0.lock(), (owners.into(), secret), namespace);
         }
     }
 }
@@ -50,8 +61,8 @@ pub async fn count(context: &Context, stores: &Stores<'_>, used: &Used) {
             let tenants = TenantPlacement::of(&object.meta);
             used.add(&object.meta.namespace, tenants.credentials(&object), &tenants.namespace);
         }
-        for (key, namespaces) in std::mem::take(&mut *used.0.lock()) {
-            places.entry(key).or_default().extend(namespaces);
+        for (users, namespace) in std::mem::take(&mut *used.0.lock()) {
+            add(&mut places, users, &namespace);
         }
         match count_gone(context, &suspects(context, stores, &mut places).await).await {
             Ok(count) => {
@@ -68,13 +79,10 @@ pub async fn count(context: &Context, stores: &Stores<'_>, used: &Used) {
 /// Skips credentials that fail, which other alerts cover.
 async fn suspects(context: &Context, stores: &Stores<'_>, places: &mut Places) -> Suspects {
     let mut suspects = Suspects::new();
-    for ((namespace, secret), infra_namespaces) in places.clone() {
-        // A cluster-wide List would make the server cache the whole cluster for a single namespace.
-        let only =
-            if infra_namespaces.len() == 1 { infra_namespaces.first().cloned() } else { None };
+    for ((namespace, secret), infra_namespace) in places.clone() {
         let request = v1::ListLoadBalancersRequest {
             owner: Some(v1::Owner { namespace: namespace.clone(), ..Default::default() }),
-            namespace: only.unwrap_or_default(),
+            namespace: infra_namespace,
             kubeconfig_secret: secret.clone(),
             page_size: 250,
             ..Default::default()
