@@ -82,13 +82,12 @@ impl Fleet {
         let descriptors = descriptors(&daemons[0]);
         let (now, peak) = (memory(&daemons, "VmRSS"), memory(&daemons, "VmHWM"));
         let quiet = connections(&daemons[0], rig.infra.plane.port);
-        let streams =
-            daemons[..daemons.len() - 1].iter().map(|server| server.metric("infralb_streams"));
-        let streams = futures::future::join_all(streams).await;
+        let streams = streams(&daemons).await;
 
-        let mut watches = rig.infra.plane.requests("infralb");
-        watches.retain(|request| request.starts_with("watch "));
-        let watches = watches.len();
+        let [management, infra] =
+            [&rig.management, &rig.infra].map(|cluster| cluster.plane.requests("infralb"));
+        let watches = infra.iter().filter(|request| request.starts_with("watch ")).count();
+        eprintln!("{}, management: {}; infra: {}", self.name, tally(management), tally(infra));
 
         let restart = rig.requests_during(self.restart(&mut daemons)).await;
         let status = self.status(&rig).await;
@@ -212,7 +211,18 @@ impl Fleet {
         .await
     }
 
+    /// First the servers under a running controller, which then asks for all its streams at once.
+    /// Then everything.
     async fn restart(self, daemons: &mut [Daemon]) {
+        for server in daemons.split_last_mut().expect("a controller").1 {
+            server.process.terminate().await;
+            server.restart().await;
+        }
+        testbed::until("the controller follows each cluster again", async || {
+            streams(daemons).await.iter().sum::<u64>() >= self.count as u64
+        })
+        .await;
+        settle(daemons).await;
         for daemon in daemons.iter_mut().rev() {
             daemon.process.terminate().await;
         }
@@ -225,6 +235,12 @@ impl Fleet {
         testbed::until("each object has had a pass", passed).await;
         settle(daemons).await;
     }
+}
+
+/// How many load balancers are followed on each server.
+async fn streams(daemons: &[Daemon]) -> Vec<u64> {
+    let servers = &daemons[..daemons.len() - 1];
+    futures::future::join_all(servers.iter().map(|server| server.metric("infralb_streams"))).await
 }
 
 /// With a controller whose namespace is empty.
