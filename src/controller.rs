@@ -203,7 +203,7 @@ impl Worker for ClusterWorker {
         if !shown.is_empty() {
             self.tallies = shown
                 .into_iter()
-                .map(|(condition, report)| tally(adapter, condition, report))
+                .map(|(condition, report)| tally(adapter, condition, &report))
                 .collect();
         }
         Ok(if next == Next::Forget { self.stop_tracking() } else { next })
@@ -230,12 +230,12 @@ async fn execute(mut pass: Pass<'_>, due: Due<'_>, client: &Client) -> Result<Ne
     pass.finish(outcome).await
 }
 
-fn tally(adapter: &Adapter, condition: &str, report: Report) -> Tally {
+fn tally(adapter: &Adapter, condition: &str, report: &Report) -> Tally {
     let labels = [
         ("kind", adapter.kind.name.into()),
         ("condition", condition.into()),
         ("status", report.status.to_string()),
-        ("reason", report.event.reason),
+        ("reason", report.event.reason.to_string()),
     ];
     Tally::new(&METRICS.infra_clusters, &labels)
 }

@@ -7,6 +7,7 @@ mod finding;
 pub mod flag;
 mod gateway;
 mod instance;
+mod interned;
 mod labels;
 pub mod name;
 mod request;
@@ -25,6 +26,7 @@ pub use error::{Error, Reason, Result, Violation};
 pub use finding::{Finding, FindingReason, Severity, Stage};
 pub use gateway::{Binding, GatewayRef, Phase, RouteKind, Web};
 pub use instance::{Instance, Instances, WatchInstances};
+pub use interned::Interned;
 pub use labels::{Labels, has_all, labels, selector_text};
 pub use request::{
     CheckCredentials, ClaimAll, Delete, DeleteOutcome, Deleted, Ensure, EnsureOutcome, Ensured,

@@ -5,7 +5,10 @@ use k8s_openapi::jiff::{Timestamp, Unit};
 use crate::{
     api::{status::CallError, v1},
     k8s::Condition,
-    model::text::{camel_case, clip, plain},
+    model::{
+        Interned,
+        text::{camel_case, clip, plain},
+    },
 };
 
 /// Every release of the CRDs accepts this much.
@@ -69,13 +72,13 @@ pub enum Status {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Event {
     pub is_warning: bool,
-    pub reason: String,
-    pub message: String,
+    pub reason: Interned,
+    pub message: Interned,
 }
 
 impl Event {
     pub fn normal(reason: ReportReason, message: &str) -> Self {
-        Self::new(<&str>::from(reason).into(), message)
+        Self::new(<&str>::from(reason), message)
     }
 
     pub fn warning(reason: ReportReason, message: &str) -> Self {
@@ -128,8 +131,9 @@ impl Event {
         Self { is_warning: self.is_warning, ..Self::new(self.reason, message) }
     }
 
-    pub fn new(reason: String, message: &str) -> Self {
-        Self { is_warning: false, reason, message: clip(&plain(message), MAX_MESSAGE) }
+    pub fn new(reason: impl Into<Interned>, message: &str) -> Self {
+        let message = clip(&plain(message), MAX_MESSAGE).into();
+        Self { is_warning: false, reason: reason.into(), message }
     }
 }
 
@@ -179,7 +183,7 @@ impl Report {
     }
 
     pub fn is_shown_by(&self, condition: &Condition) -> bool {
-        condition.status == self.status.to_string()
+        *condition.status == self.status.to_string()
             && condition.reason == self.event.reason
             && condition.message.as_ref() == Some(&self.event.message)
     }
@@ -200,11 +204,11 @@ impl Report {
         }) {
             return false;
         }
-        let status = self.status.to_string();
+        let status = Interned::from(self.status.to_string());
         let since =
             held.filter(|held| held.status == status).and_then(|held| held.last_transition_time);
         let condition = Condition {
-            kind: kind.to_owned(),
+            kind: kind.into(),
             status,
             reason: self.event.reason.clone(),
             message: Some(self.event.message.clone()),

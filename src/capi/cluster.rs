@@ -113,6 +113,6 @@ pub fn cluster_name(object: &Meta) -> Option<&str> {
 
 /// Whether `object` or its Cluster is paused, or `clusterctl move` is moving the object.
 pub fn is_paused(object: &Meta, cluster: Option<&Cluster>) -> bool {
-    [PAUSED, DELETE_FOR_MOVE].iter().any(|key| object.annotations.contains_key(*key))
+    [PAUSED, DELETE_FOR_MOVE].iter().any(|key| object.annotations.contains_key(key))
         || cluster.is_some_and(|cluster| cluster.facts.paused)
 }

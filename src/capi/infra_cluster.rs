@@ -155,8 +155,8 @@ impl InfraCluster {
             .iter()
             .find(|condition| condition.kind == AVAILABLE && condition.status != "True")?;
         Some(v1::Finding {
-            reason: condition.reason.clone(),
-            message: condition.message.clone()?,
+            reason: condition.reason.to_string(),
+            message: condition.message.as_ref()?.to_string(),
             ..Default::default()
         })
     }

@@ -102,10 +102,11 @@ pub async fn pre_uninstall(mut args: PreUninstall) -> anyhow::Result<Exit> {
                 Err(failure) if failure.is_unserved() => continue,
                 objects => objects.with_context(|| format!("cannot list the {}s", kind.name))?,
             };
-            for Object { mut metadata } in objects {
-                metadata.finalizers.retain(|finalizer| finalizer.starts_with(KEY_PREFIX));
-                if !metadata.finalizers.is_empty() {
-                    let finalizers = metadata.finalizers.join(", ");
+            for Object { metadata } in objects {
+                let mut ours = metadata.finalizers.to_vec();
+                ours.retain(|finalizer| finalizer.starts_with(KEY_PREFIX));
+                if !ours.is_empty() {
+                    let finalizers = ours.join(", ");
                     held.push(format!("  {} {} ({finalizers})\n", kind.name, metadata.key()));
                 }
             }

@@ -35,7 +35,7 @@ fn store(
     endpoint: Option<Endpoint>,
 ) -> Option<Value> {
     if subject.placement() == placement
-        && finalizers == subject.object.meta.finalizers
+        && *finalizers == *subject.object.meta.finalizers
         && endpoint.is_none()
     {
         return None;

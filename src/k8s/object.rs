@@ -5,7 +5,7 @@ use std::fmt;
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::DeserializeOwned};
 
-use crate::model::Labels;
+use crate::model::{Interned, Labels};
 
 /// A kind of object, as the API's paths name it.
 #[derive(Clone, Copy, Debug)]
@@ -116,15 +116,15 @@ pub struct Meta {
     pub deletion_timestamp: Option<Timestamp>,
     pub labels: Labels,
     pub annotations: Labels,
-    pub finalizers: Vec<String>,
+    pub finalizers: Box<[String]>,
     pub owner_references: Box<[OwnerReference]>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct OwnerReference {
-    pub api_version: String,
-    pub kind: String,
+    pub api_version: Interned,
+    pub kind: Interned,
     pub name: String,
     #[serde(default)]
     pub uid: String,
@@ -162,13 +162,13 @@ impl Meta {
 #[serde(default, rename_all = "camelCase")]
 pub struct Condition {
     #[serde(rename = "type")]
-    pub kind: String,
-    pub status: String,
+    pub kind: Interned,
+    pub status: Interned,
     #[serde(skip_serializing_if = "String::is_empty")]
-    pub reason: String,
-    pub message: Option<String>,
+    pub reason: Interned,
+    pub message: Option<Interned>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub severity: Option<String>,
+    pub severity: Option<Interned>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     pub last_transition_time: Option<Timestamp>,

@@ -1,15 +1,19 @@
 //! Labels, annotations and selectors.
 
-use std::{collections::BTreeMap, ops::Deref};
+use std::{collections::BTreeMap, iter::Map, slice, vec};
 
 use litemap::LiteMap;
 use serde::{Deserialize, Serialize, Serializer};
+
+use super::Interned;
 
 /// A sorted map of text. Each cached object has several, and a `BTreeMap` takes over 500 bytes
 /// for its first entry.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(from = "BTreeMap<String, String>")]
-pub struct Labels(LiteMap<String, String>);
+pub struct Labels(LiteMap<Interned, String>);
+
+type Entry = (Interned, String);
 
 impl Labels {
     pub fn new() -> Self {
@@ -20,8 +24,28 @@ impl Labels {
         self.0.is_empty()
     }
 
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn get(&self, key: &str) -> Option<&String> {
+        self.0.get(key)
+    }
+
+    pub fn contains_key(&self, key: &str) -> bool {
+        self.0.contains_key(key)
+    }
+
+    pub fn iter(&self) -> <&Self as IntoIterator>::IntoIter {
+        self.into_iter()
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &String> {
+        self.iter().map(|(key, _)| key)
+    }
+
     pub fn insert(&mut self, key: String, value: String) -> Option<String> {
-        self.0.insert(key, value)
+        self.0.insert(key.into(), value)
     }
 
     pub fn remove(&mut self, key: &str) -> Option<String> {
@@ -29,7 +53,7 @@ impl Labels {
     }
 
     pub fn extend(&mut self, pairs: impl IntoIterator<Item = (String, String)>) {
-        self.0.extend(pairs);
+        self.0.extend(pairs.into_iter().map(|(key, value)| (key.into(), value)));
     }
 
     /// Also frees the capacity of the dropped entries, of which there can be thousands.
@@ -38,14 +62,6 @@ impl Labels {
         pairs.retain(|(key, value)| keep(key, value));
         pairs.shrink_to_fit();
         self.0 = LiteMap::from_sorted_store_unchecked(pairs);
-    }
-}
-
-impl Deref for Labels {
-    type Target = LiteMap<String, String>;
-
-    fn deref(&self) -> &Self::Target {
-        &self.0
     }
 }
 
@@ -58,9 +74,9 @@ impl Serialize for Labels {
 
 impl From<BTreeMap<String, String>> for Labels {
     fn from(map: BTreeMap<String, String>) -> Self {
-        let mut labels = LiteMap::with_capacity(map.len());
+        let mut labels = Self(LiteMap::with_capacity(map.len()));
         labels.extend(map);
-        Self(labels)
+        labels
     }
 }
 
@@ -72,25 +88,25 @@ impl From<Labels> for BTreeMap<String, String> {
 
 impl FromIterator<(String, String)> for Labels {
     fn from_iter<I: IntoIterator<Item = (String, String)>>(pairs: I) -> Self {
-        Self(pairs.into_iter().collect())
+        Self(pairs.into_iter().map(|(key, value)| (key.into(), value)).collect())
     }
 }
 
 impl IntoIterator for Labels {
     type Item = (String, String);
-    type IntoIter = <LiteMap<String, String> as IntoIterator>::IntoIter;
+    type IntoIter = Map<vec::IntoIter<Entry>, fn(Entry) -> Self::Item>;
 
     fn into_iter(self) -> Self::IntoIter {
-        self.0.into_iter()
+        self.0.into_tuple_vec().into_iter().map(|(key, value)| (key.to_string(), value))
     }
 }
 
 impl<'a> IntoIterator for &'a Labels {
     type Item = (&'a String, &'a String);
-    type IntoIter = <&'a LiteMap<String, String> as IntoIterator>::IntoIter;
+    type IntoIter = Map<slice::Iter<'a, Entry>, fn(&'a Entry) -> Self::Item>;
 
     fn into_iter(self) -> Self::IntoIter {
-        self.0.iter()
+        self.0.as_slice().iter().map(|(key, value)| (key, value))
     }
 }
 

@@ -45,7 +45,7 @@ pub async fn record_event(api: &Api, kind: Kind, meta: &Meta, event: &Event) {
         "lastTimestamp": now,
         "count": 1,
     });
-    tracing::info!(kind = kind.name, object = %meta.key(), reason, detail = message, "reporting");
+    tracing::info!(kind = kind.name, object = %meta.key(), reason = **reason, detail = **message, "reporting");
     // Kubernetes keeps the Events of cluster-scoped objects in `default`.
     let namespace = if meta.namespace.is_empty() { "default" } else { &meta.namespace };
     if let Err(failure) =

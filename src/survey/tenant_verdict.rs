@@ -129,7 +129,7 @@ pub fn of_service(
         let state =
             if held.reason.parse() == Ok(ReportReason::Pending) { State::Starting } else { state };
         let verdict =
-            state.because(&relay(&held.reason), relay(held.message.as_deref().unwrap_or_default()));
+            state.because(&relay(&held.reason), relay(&held.message.clone().unwrap_or_default()));
         Some(Verdict { since: held.last_transition_time, ..verdict })
     };
     let is_shown = !service.status.load_balancer.ingress.is_empty();

@@ -144,7 +144,7 @@ fn of_service(member: Member, balancer: &v1::LoadBalancer, now: Timestamp) -> Ve
         Status::Unknown if is_reached => State::Warning,
         Status::Unknown => State::Unknown,
     };
-    state.because(&report.event.reason, report.event.message)
+    state.because(&report.event.reason, &*report.event.message)
 }
 
 /// For a load balancer that works.

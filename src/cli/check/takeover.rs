@@ -75,7 +75,7 @@ async fn forecast(client: &Client, preview: &Preview<'_>) -> Result<Forecast, Ca
     let reply = match &preview.request {
         Ok(request) => client.ensure(request.clone()).await?,
         Err(why) => {
-            return Ok(Outcome::Refused.because(&upper_snake_case(&why.reason), &why.message));
+            return Ok(Outcome::Refused.because(&upper_snake_case(&why.reason), &*why.message));
         }
     };
     if let Some(why) = preview.held_back(&reply) {

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     infra::objects::service::Service,
     model::{
-        AddressKind, Ensure, IpFamily, IpFamilyPolicy, ServiceType,
+        AddressKind, Ensure, IpFamily, IpFamilyPolicy, Labels, ServiceType,
         annotations::{is_default, may_disrupt},
         same_host,
         text::{quote, some_of},
@@ -212,7 +212,7 @@ impl<'a> Guard<'a> {
         let allocator = Allocator::of(self.service)?;
         let Some(pools) = self.pools else {
             let mut labels = self.service.meta.labels.iter();
-            let (key, _) = labels.find(|(key, value)| next.meta.labels.get(*key) != Some(value))?;
+            let (key, _) = labels.find(|(key, value)| next.meta.labels.get(key) != Some(value))?;
             return Some(format!(
                 "its address pool may need the label {key}, which infralb can rule out only with `list` on `{}`",
                 pools::resource(allocator)
@@ -221,8 +221,7 @@ impl<'a> Guard<'a> {
         let mut own = pools.iter().filter(|pool| self.hosts.iter().any(|host| pool.contains(host)));
         let pool = own.find(|pool| pool.admits(self.service) && !pool.admits(next))?;
         let labels = [&self.service.meta.labels, &next.meta.labels];
-        let mut changed: Vec<_> =
-            labels.into_iter().flat_map(|labels| labels.keys()).cloned().collect();
+        let mut changed: Vec<_> = labels.into_iter().flat_map(Labels::keys).cloned().collect();
         changed.retain(|key| labels[0].get(key) != labels[1].get(key));
         changed.sort();
         changed.dedup();

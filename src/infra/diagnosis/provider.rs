@@ -173,7 +173,7 @@ pub fn failures(service: &Service, events: &[Arc<Event>]) -> Vec<Finding> {
     let mut findings = Vec::new();
     for condition in refusals(service) {
         let source = format!("the condition {}", condition.kind);
-        let message = condition.message.as_deref().unwrap_or_default();
+        let message = &condition.message.clone().unwrap_or_default();
         findings.push(finding(service, &source, &condition.reason, message));
     }
     for warning in warnings(service, events).iter().take(MAX_WARNINGS) {

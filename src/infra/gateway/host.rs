@@ -68,7 +68,7 @@ impl Naming<'_> {
     pub(super) fn refuse_address_annotations(&self) -> Result<()> {
         let mut keys =
             SELECTORS.iter().filter(|row| row.names_addresses()).flat_map(|row| row.keys);
-        match keys.find(|key| self.request.spec.annotations.contains_key(**key)) {
+        match keys.find(|key| self.request.spec.annotations.contains_key(key)) {
             Some(key) => Err(Reason::InvalidField.error(format!(
                 "the annotation {key} asks for an IP, and a load balancer behind a gateway has none of its own. Remove it, or the gateway."
             ))),

@@ -287,7 +287,7 @@ impl Record for Vmi {
 
     fn abridge(&mut self) {
         self.metadata.annotations.retain(|key, _| INSTANCE_TYPES.contains(&key.as_str()));
-        self.metadata.finalizers = Vec::new();
+        self.metadata.finalizers = [].into();
         self.metadata.owner_references = [].into();
     }
 }

@@ -94,7 +94,7 @@ impl Worker for ServiceWorker {
                 record_event(&serving.context.api, KUBEVIRT.kind, &serving.cluster, &event).await;
             } else {
                 let object = serving.cluster.key();
-                tracing::info!(%object, reason = event.reason, detail = event.message, "over the tenant's budget of Events");
+                tracing::info!(%object, reason = *event.reason, detail = *event.message, "over the tenant's budget of Events");
             }
         }
         if let (Ok(Next::Forget), Some(name)) = (&next, &self.name) {
