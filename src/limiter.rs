@@ -38,6 +38,10 @@ impl Limiter {
         Self { permits: Semaphore::new(at_once), tick, max_ticks, ended }
     }
 
+    pub fn is_full(&self) -> bool {
+        self.permits.available_permits() == 0
+    }
+
     pub async fn acquire(&self) -> Permit<'_> {
         Permit { limiter: self, _held: self.permits.acquire().await.ok() }
     }
@@ -91,7 +95,7 @@ mod tests {
         let mut ticks = 0;
         let mut stuck = pin!(limiter.acquire().await.run(std::future::pending(), |()| true));
         stuck.as_mut().now_or_never();
-        while limiter.permits.available_permits() == 0 {
+        while limiter.is_full() {
             if others != Others::Idle {
                 let is_answer = |others: &Others| *others == Others::AnswerLate;
                 neighbour.acquire().await.run(async { others }, is_answer).await;

@@ -3,12 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep};
 
 use crate::limiter::{Limiter, Permit, Progress};
 
 /// A burst is over once no other pass has started or ended for this long.
 const LULL: Duration = Duration::from_millis(200);
+/// One busy tenant can keep a lull from coming, but cannot fill the queue.
+const MAX_WAIT_FOR_LULL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Queue {
@@ -57,16 +59,23 @@ impl Queues {
     }
 
     pub async fn turn(&self, queue: Queue) -> Turn<'_> {
+        let queued_at = Instant::now();
         let own = self.limiters[queue as usize].acquire().await;
         let parents = match &self.parent {
             Some(parent) => Some(parent.limiters[queue as usize].acquire().await),
             None => None,
         };
-        let lull = || *self.busy_at.lock() + LULL;
-        while queue == Queue::Deferred && lull() > Instant::now() {
-            sleep_until(lull()).await;
+        while queue == Queue::Deferred && self.is_busy(queued_at.elapsed()) {
+            sleep(LULL).await;
         }
         Turn { own, parents, busy_at: (queue == Queue::Fresh).then_some(&self.busy_at) }
+    }
+
+    /// Whether a deferred pass that has `waited` so long has to wait on.
+    fn is_busy(&self, waited: Duration) -> bool {
+        let all = self.parent.as_deref().unwrap_or(self);
+        all.limiters[Queue::Fresh as usize].is_full()
+            || (waited < MAX_WAIT_FOR_LULL && self.busy_at.lock().elapsed() < LULL)
     }
 }
 
@@ -112,5 +121,15 @@ mod tests {
         let last_pass = busy.turn(Queue::Fresh).await.run(async { Instant::now() }, |_| true).await;
         deferred.await;
         assert!(last_pass.elapsed() >= LULL);
+    }
+
+    #[tokio::test]
+    async fn only_a_full_queue_defers_a_pass_for_long() {
+        let all = Queues::new(2);
+        let [one, other] = [(); 2].map(|()| all.share(1));
+        let _first = one.turn(Queue::Fresh).await;
+        assert!(!one.is_busy(MAX_WAIT_FOR_LULL));
+        let _second = other.turn(Queue::Fresh).await;
+        assert!(one.is_busy(MAX_WAIT_FOR_LULL));
     }
 }

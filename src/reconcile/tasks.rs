@@ -21,9 +21,6 @@ use crate::{
     api::status::CallError, backoff::Backoff, k8s::Key, model::Reason, telemetry::metrics::METRICS,
 };
 
-/// How long a deferred pass waits for a burst to end, before it queues like any other.
-const MAX_DEFERRAL: Duration = Duration::from_mins(1);
-
 /// When to requeue an object. A change always triggers a pass sooner.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Next {
@@ -31,8 +28,8 @@ pub enum Next {
     #[default]
     OnChange,
     After(Duration),
-    /// Once the other objects have had their passes.
-    Deferred,
+    /// Once the other objects have had their passes. At the latest after this long, or at the resync.
+    Deferred(Option<Duration>),
     /// After a growing delay, and no sooner than this.
     Retry(Duration),
     /// Never, unless the object comes back: its task ends.
@@ -45,7 +42,9 @@ impl Next {
         match (self, delay) {
             (Self::OnChange, Some(delay)) => Self::After(delay),
             (Self::After(due), Some(delay)) => Self::After(due.min(delay)),
-            (Self::Deferred, Some(delay)) if delay < MAX_DEFERRAL => Self::After(Duration::ZERO),
+            (Self::Deferred(due), Some(delay)) => {
+                Self::Deferred(Some(due.map_or(delay, |due| due.min(delay))))
+            }
             _ => self,
         }
     }
@@ -53,8 +52,8 @@ impl Next {
     /// For a pass that has left writes to the next one, so that they delay no other object.
     pub fn with_deferred_writes(self) -> Self {
         match self {
-            Self::OnChange => Self::Deferred,
-            Self::After(delay) => Self::Deferred.within(Some(delay)),
+            Self::OnChange => Self::Deferred(None),
+            Self::After(delay) => Self::Deferred(Some(delay)),
             _ => self,
         }
     }
@@ -153,11 +152,11 @@ async fn work<W: Worker>(tasks: Weak<Tasks>, key: Key, mut worker: Box<W>, wakeu
             }
             Next::Forget => continue,
             Next::Retry(least) => backoff.insert(failures.unwrap_or_default()).next().max(least),
-            Next::After(delay) => delay,
-            Next::Deferred => MAX_DEFERRAL,
-            Next::OnChange => resync.mul_f64(0.75 + fastrand::f64() / 2.0),
+            Next::After(delay) | Next::Deferred(Some(delay)) => delay,
+            Next::OnChange | Next::Deferred(None) => resync.mul_f64(0.75 + fastrand::f64() / 2.0),
         };
-        let deferred = (next == Next::Deferred).then(|| Box::pin(queues.turn(Queue::Deferred)));
+        let deferred =
+            matches!(next, Next::Deferred(_)).then(|| Box::pin(queues.turn(Queue::Deferred)));
         tokio::select! {
             Some(turn) = OptionFuture::from(deferred) => granted = Some(turn),
             () = wakeup.notified() => {}
