@@ -38,6 +38,11 @@ impl Limiter {
         Self { permits: Semaphore::new(at_once), tick, max_ticks, ended }
     }
 
+    /// For work that makes several requests, such as a reconcile.
+    pub fn for_tasks(at_once: usize, ended: Progress) -> Self {
+        Self::new(at_once, Duration::from_millis(500), 8, ended)
+    }
+
     pub fn is_full(&self) -> bool {
         self.permits.available_permits() == 0
     }

@@ -38,7 +38,7 @@ pub struct Turn<'a> {
 }
 
 fn limiters(at_once: usize, ended: &Progress) -> [Limiter; 3] {
-    [(); 3].map(|()| Limiter::new(at_once, Duration::from_millis(500), 8, ended.clone()))
+    [(); 3].map(|()| Limiter::for_tasks(at_once, ended.clone()))
 }
 
 impl Queues {

@@ -3,7 +3,6 @@
 use std::{
     collections::HashMap,
     sync::{Arc, OnceLock, Weak},
-    time::Duration,
 };
 
 use k8s_openapi::jiff::Timestamp;
@@ -42,8 +41,7 @@ pub struct ApiServer {
 
 impl Default for ApiServer {
     fn default() -> Self {
-        let first_reads = Limiter::new(32, Duration::from_millis(500), 8, Arc::default());
-        Self { cluster_uid: OnceCell::new(), first_reads }
+        Self { cluster_uid: OnceCell::new(), first_reads: Limiter::for_tasks(32, Arc::default()) }
     }
 }
 
